@@ -1,0 +1,37 @@
+"""Errors whose message is written for the user, and is shown without a traceback."""
+
+
+class StarloomError(Exception):
+    """The base of them all."""
+
+
+class SpecError(StarloomError, ValueError):
+    """A spec, or an argument that stands in for part of one, is wrong."""
+
+
+class DataError(StarloomError):
+    """The samples cannot be trained on or scored."""
+
+
+class DivergedError(StarloomError):
+    """The loss or a gradient is no longer a finite number."""
+
+
+class DamagedError(StarloomError):
+    """A stored object is missing, or is not what its manifest describes."""
+
+
+class StoppedError(StarloomError):
+    """The workers were asked to leave, and have saved their place."""
+
+
+class NotFoundError(StarloomError):
+    """There is no such job, model, space or object."""
+
+
+class ConflictError(StarloomError):
+    """The request contradicts what is already recorded."""
+
+
+class UnavailableError(StarloomError):
+    """A server, a store or another worker did not answer. Trying again may help."""

@@ -1,0 +1,56 @@
+"""Building a spec's dense model, and its loss."""
+
+import math
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import ops
+
+from starloom.errors import SpecError
+from starloom.feed.decoding import LABELS, WEIGHTS
+from starloom.feed.inputs import Inputs
+from starloom.feed.models import BUILT_IN
+from starloom.spec.job import Spec
+from starloom.training.replica import LossFunction
+
+
+def build_model(spec: Spec) -> Any:
+    """A Keras model whose first output is the logits, [batch, labels]."""
+    keras.backend.clear_session(free_memory=False)  # so that unnamed layers get the same names
+    keras.utils.set_random_seed(spec.training.seed)  # and every worker the same first weights
+    kind, labels = spec.model.kind, spec.data.label
+    try:
+        function = BUILT_IN.get(kind) or pkgutil.resolve_name(kind)
+    except (ImportError, AttributeError) as error:
+        raise SpecError(f"model.kind: {kind} cannot be imported on the workers: {error}") from None
+    inputs = Inputs(spec)
+    logits = function(inputs, **spec.model.options)
+    if not isinstance(logits, Mapping) or set(logits) != set(labels):
+        got = list(logits) if isinstance(logits, Mapping) else type(logits).__name__
+        raise SpecError(f"model.kind: {kind} must return a logit for each of {labels}, and returned {got}.")
+    for label, logit in logits.items():
+        if math.prod(logit.shape[1:]) != 1:
+            raise SpecError(f'model.kind: {kind} gives "{label}" the shape {logit.shape}; expected [batch, 1].')
+    columns = [ops.reshape(logits[label], (-1, 1)) for label in labels]
+    # The inputs are outputs too, because Keras refuses a model that leaves one unused.
+    return keras.Model(inputs.fed, [ops.concatenate(columns, axis=1), *inputs.fed.values()])
+
+
+def _row_losses(kind: str, logits: Any, labels: Any) -> Any:
+    if kind == "binary":
+        return tf.nn.sigmoid_cross_entropy_with_logits(labels, logits)
+    return tf.square(logits - labels)
+
+
+def loss_of(spec: Spec) -> LossFunction:
+    def total(logits_BT: Any, targets: Mapping[str, Any]) -> Any:
+        per_row = sum(
+            loss.weight * _row_losses(loss.kind, logits_BT[:, t], targets[LABELS][:, t])
+            for t, loss in enumerate(spec.losses.values())
+        )
+        return tf.reduce_sum(per_row * targets[WEIGHTS])
+
+    return total

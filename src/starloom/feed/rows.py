@@ -1,0 +1,272 @@
+"""A collision-free map from keys to rows of floats, which grows without copying."""
+
+import mmap
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+import psutil
+
+from starloom.feed.routing import AHEAD, key_range, share_of
+from starloom.jit import Array, inline, kernel, prefetch
+
+_U = np.uint64
+_KEY, _STEP = 0, 1
+_MAP_NORESERVE = 0x4000
+_MEMORY = psutil.virtual_memory().total
+
+#: Beside its floats, a row has a key, a step and at most four slots of the index.
+OVERHEAD_BYTES = 32
+
+#: What `Frozen.saved` holds for a row that has been written out.
+_WRITTEN = -1
+
+
+def _reserve(rows: int, width: int, dtype: type) -> Array:
+    """Zeros that take memory only as they are written to."""
+    size = max(1, rows * width * np.dtype(dtype).itemsize)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    with suppress(OSError):  # only a hint, which some kernels do not take
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray((rows, width), dtype, memory)
+
+
+class Rows:
+    """Rows lie in the order of arrival. An open-addressed index, at most half full, finds them."""
+
+    def __init__(self, width: int) -> None:
+        self.count = 0
+        # Room for as many rows as the machine could hold, so the arrays never move.
+        capacity = min(_MEMORY // (4 * width + 16), 2**31 - 2)
+        self.values = _reserve(capacity, width, np.float32)
+        #: Each row's key, and the step that last touched it.
+        self._marks = _reserve(capacity, 2, _U)
+        self._slots = np.zeros(16, np.uint32)
+        self._frozen: Frozen | None = None
+
+    @property
+    def keys(self) -> Array:
+        return self._marks[: self.count, _KEY]
+
+    @property
+    def bytes(self) -> int:
+        return self.count * self.row_bytes
+
+    @property
+    def row_bytes(self) -> int:
+        return int(4 * self.values.shape[1] + OVERHEAD_BYTES)
+
+    def find(self, keys: Array) -> Array:
+        """The row of each key, or -1."""
+        return _find(self._slots, self._marks, keys)
+
+    def add(self, keys: Array) -> Array:
+        """Make rows for distinct keys that have none. The caller fills in their values."""
+        first, self.count = self.count, self.count + len(keys)
+        if self.count > len(self.values):
+            raise MemoryError("The embedding rows no longer fit. Set embeddings.max_memory, or add workers.")
+        self._marks[first : self.count, _KEY] = keys
+        if 2 * self.count > len(self._slots):
+            self._reindex()
+        else:
+            _index(self._slots, self._marks, first, self.count)
+        return np.arange(first, self.count, dtype=np.int32)
+
+    def touch(self, rows: Array, step: int) -> None:
+        """Mark rows as used by a step. This must come before any change to their values."""
+        if self._frozen:
+            self._frozen.preserve(rows)
+        _stamp(self._marks, rows, _U(step))
+
+    def restore(self, keys: Array, steps: Array, values: Array) -> None:
+        rows = self.add(keys)
+        self._marks[rows, _STEP] = steps
+        self.values[self.count - len(keys) : self.count] = values
+
+    def count_recency(self, prefix: int, shift: int) -> Array:
+        """A histogram of 16 bits of recency, from `shift` up, over rows whose higher bits are `prefix`."""
+        return _count_recency(self._marks[: self.count], _U(prefix), _U(shift))
+
+    def evict(self, recency: int) -> None:
+        """Drop the rows whose recency is lower than this. Waits until no snapshot is being read."""
+        if not _any_below(self._marks[: self.count], _U(recency)):
+            return
+        if self._frozen:
+            self._frozen.released.wait()
+        self.count = _compact(self._marks, self.values, self.count, _U(recency))
+        self._reindex()
+
+    def freeze(self) -> "Frozen":
+        """The rows as they are now. This costs no time, and a copy only of rows changed later."""
+        self._frozen = Frozen(self._marks[: self.count], self.values[: self.count])
+        return self._frozen
+
+    def _reindex(self) -> None:
+        # The index is rebuilt from the keys, so the old one can go first.
+        self._slots = self._slots[:0].copy()
+        self._slots = _reserve(max(16, 1 << (2 * self.count).bit_length()), 1, np.uint32).reshape(-1)
+        _index(self._slots, self._marks, 0, self.count)
+
+
+class Frozen:
+    """A copy-on-write snapshot: before a row changes, its old value is set aside."""
+
+    def __init__(self, marks: Array, values: Array) -> None:
+        self._marks, self._values = marks, values
+        count = len(marks)
+        self._lock = threading.Lock()
+        self.released = threading.Event()
+        #: For each row: 0 if unchanged, `_WRITTEN`, or one more than its place in what was set aside.
+        self._saved = np.zeros(count, np.int32)
+        self._aside = [_reserve(count, 2, _U), _reserve(count, values.shape[1], np.float32)]
+        self._used = 0
+
+    def preserve(self, rows: Array) -> None:
+        with self._lock:
+            if not self.released.is_set():
+                self._used = _set_aside(self._marks, self._values, rows, self._saved, *self._aside, self._used)
+
+    def slices(self, share: int, shares: int, most_bytes: int) -> Iterator[tuple[tuple[int, int], Array, Array, Array]]:
+        """Ranges of keys with their keys, steps and values, sorted by key.
+
+        The rows must all lie in `key_range(share, shares)`.
+        """
+        pieces = max(1, -(-(self._values.nbytes + self._marks.nbytes) // most_bytes))
+        order, bounds = _group(self._marks, shares * pieces, share * pieces, pieces)
+        for piece in range(pieces):
+            rows = order[bounds[piece] : bounds[piece + 1]]
+            keys = self._marks[rows, _KEY]
+            by_key = np.argsort(keys)
+            with self._lock:
+                steps, values = _read(self._marks, self._values, rows[by_key], self._saved, *self._aside)
+            yield key_range(share * pieces + piece, shares * pieces), keys[by_key], steps, values
+
+    def release(self) -> None:
+        with self._lock:
+            self._saved, self._aside = np.zeros(0, np.int32), []
+            self.released.set()
+
+
+def recency_at(step: int) -> int:
+    """The lowest recency of a row that was touched at this step."""
+    return step << 32
+
+
+@inline
+def _recency(marks: Array, row: int) -> np.uint64:
+    """Orders rows by last use, and those of one step by bits of their key."""
+    return _U((marks[row, _STEP] << _U(32)) | (marks[row, _KEY] & _U(0xFFFFFFFF)))
+
+
+@kernel
+def _find(slots: Array, marks: Array, keys: Array) -> Array:
+    rows, mask, last = np.empty(len(keys), np.int32), _U(len(slots) - 1), len(keys) - 1
+    for i in range(len(keys)):
+        prefetch(slots, keys[_U(min(i + 2 * AHEAD, last))] & mask)
+        prefetch(marks, np.int64(slots[keys[_U(min(i + AHEAD, last))] & mask]) - 1)
+        slot = keys[i] & mask
+        while slots[slot] and marks[_U(slots[slot]) - _U(1), _KEY] != keys[i]:
+            slot = (slot + _U(1)) & mask
+        rows[i] = np.int64(slots[slot]) - 1
+    return rows
+
+
+@kernel
+def _index(slots: Array, marks: Array, first: int, stop: int) -> None:
+    mask = _U(len(slots) - 1)
+    for row in range(first, stop):
+        prefetch(slots, marks[min(row + AHEAD, stop - 1), _KEY] & mask)
+        slot = marks[row, _KEY] & mask
+        while slots[slot]:
+            slot = (slot + _U(1)) & mask
+        slots[slot] = row + 1
+
+
+@kernel
+def _stamp(marks: Array, rows: Array, step: np.uint64) -> None:
+    for row in rows:
+        if row >= 0:
+            marks[_U(row), _STEP] = step
+
+
+@kernel
+def _count_recency(marks: Array, prefix: np.uint64, shift: np.uint64) -> Array:
+    counts = np.zeros(1 << 16, np.int64)
+    for row in range(len(marks)):
+        bits = _recency(marks, row) >> shift
+        counts[bits & _U(0xFFFF)] += bits >> _U(16) == prefix
+    return counts
+
+
+@kernel
+def _any_below(marks: Array, recency: np.uint64) -> bool:
+    for row in range(len(marks)):  # noqa: SIM110  Numba has no generator expressions
+        if _recency(marks, row) < recency:
+            return True
+    return False
+
+
+@kernel
+def _compact(marks: Array, values: Array, count: int, recency: np.uint64) -> int:
+    """Fill each evicted row's place with the last row."""
+    for row in range(count - 1, -1, -1):
+        if _recency(marks, row) < recency:
+            count -= 1
+            _copy(marks, count, marks, row)
+            _copy(values, count, values, row)
+    return count
+
+
+@inline
+def _copy(source: Array, row: int, target: Array, to: int) -> None:
+    for column in range(source.shape[1]):
+        target[_U(to), column] = source[_U(row), column]
+
+
+@kernel
+def _set_aside(
+    marks: Array, values: Array, rows: Array, saved: Array, aside_marks: Array, aside_values: Array, used: int
+) -> int:
+    for row in rows:
+        if 0 <= row < len(saved) and saved[row] == 0:
+            _copy(marks, row, aside_marks, used)
+            _copy(values, row, aside_values, used)
+            used += 1
+            saved[row] = used
+    return used
+
+
+@kernel
+def _read(
+    marks: Array, values: Array, rows: Array, saved: Array, aside_marks: Array, aside_values: Array
+) -> tuple[Array, Array]:
+    steps, out = np.empty(len(rows), _U), np.empty((len(rows), values.shape[1]), np.float32)
+    for i, row in enumerate(rows):
+        upcoming = rows[min(i + AHEAD, len(rows) - 1)]
+        prefetch(saved, upcoming)
+        prefetch(marks, upcoming)
+        prefetch(values, upcoming)
+        if saved[row]:
+            steps[i] = aside_marks[saved[row] - 1, _STEP]
+            _copy(aside_values, saved[row] - 1, out, i)
+        else:
+            steps[i] = marks[row, _STEP]
+            _copy(values, row, out, i)
+        saved[row] = _WRITTEN
+    return steps, out
+
+
+@kernel
+def _group(marks: Array, parts: int, first: int, count: int) -> tuple[Array, Array]:
+    """A counting sort of the rows into shares `first` to `first + count` of `parts`."""
+    bounds = np.zeros(count + 1, np.int64)
+    for row in range(len(marks)):
+        bounds[np.int64(share_of(marks[row, _KEY], parts)) - first + 1] += 1
+    bounds = np.cumsum(bounds)
+    cursors, order = bounds.copy(), np.empty(len(marks), np.int32)
+    for row in range(len(marks)):
+        part = np.int64(share_of(marks[row, _KEY], parts)) - first
+        order[cursors[part]] = row
+        cursors[part] += 1
+    return order, bounds

@@ -1,0 +1,58 @@
+"""The files through which a backend, a launcher and its workers talk on one machine."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from starloom.home import write_private
+from starloom.spec.access import REVEAL, Credentials
+from starloom.spec.work import Assignment
+
+
+@dataclass(frozen=True)
+class AttemptFolder:
+    path: Path
+
+    def prepare(self, assignment: Assignment, credentials: Credentials) -> None:
+        write_private(self.assignment, assignment.model_dump_json())
+        write_private(self.credentials, credentials.model_dump_json(context=REVEAL))
+
+    @property
+    def assignment(self) -> Path:
+        return self.path / "assignment.json"
+
+    @property
+    def credentials(self) -> Path:
+        """Removed when the attempt ends."""
+        return self.path / "credentials.json"
+
+    @property
+    def code(self) -> Path:
+        return self.path / "code"
+
+    @property
+    def log(self) -> Path:
+        """Every worker's output, each line marked with its rank."""
+        return self.path / "log"
+
+    @property
+    def progress(self) -> Path:
+        return self.path / "progress.json"
+
+    @property
+    def stop(self) -> Path:
+        """Made by the backend, to ask the workers to save their place and leave."""
+        return self.path / "stop"
+
+    @property
+    def outcome(self) -> Path:
+        """Written last, by the launcher."""
+        return self.path / "outcome.json"
+
+    def pulse_of(self, rank: int) -> Path:
+        return self.path / f"pulse-{rank}"
+
+    def outcome_of(self, rank: int) -> Path:
+        return self.path / f"outcome-{rank}.json"
+
+    def stack_of(self, rank: int) -> Path:
+        return self.path / f"stack-{rank}"

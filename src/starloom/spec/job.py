@@ -1,0 +1,175 @@
+"""The spec of a training job, as written in YAML, given to an operator or sent to the API."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from starloom.spec.features import Dimension, Features, IdFeature
+from starloom.spec.schema import Bytes, Name, Seconds, Section, one_or_many, suggest
+
+BUILT_IN_MODELS = ("lr", "deepfm", "dcn_v2", "dlrm", "din")
+
+OptimizerName = Literal["sgd", "adagrad", "adam", "ftrl"]
+Widths = list[Annotated[int, Field(ge=1, le=65_536)]]
+
+
+class Data(Section):
+    train: Annotated[list[str], one_or_many] = []
+    validation: Annotated[list[str], one_or_many] = []
+    label: Annotated[list[str], one_or_many, Field(min_length=1)]
+    weight: str | None = None
+    user: str | None = None
+
+
+class Loss(Section):
+    kind: Literal["binary", "mse"] = "binary"
+    weight: float = Field(default=1.0, ge=0)
+
+
+class Model(Section):
+    kind: str = "deepfm"
+    embedding_dim: Dimension = 16
+    hidden: Widths = [256, 128, 64]
+    cross_layers: int = Field(default=3, ge=1, le=16)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    batch_norm: bool = False
+    embedding_l2: float = Field(default=0.0, ge=0)
+    losses: dict[str, Loss] = {}
+    options: dict[str, JsonValue] = {}
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.kind in BUILT_IN_MODELS
+
+    @field_validator("kind")
+    @classmethod
+    def _check_kind(cls, kind: str) -> str:
+        if kind not in BUILT_IN_MODELS and not re.fullmatch(r"\w+(\.\w+)*:\w+", kind):
+            raise ValueError(
+                f'"{kind}" is neither a built-in model nor package.module:function. '
+                + suggest(kind, BUILT_IN_MODELS)
+            )
+        return kind
+
+
+class Embeddings(Section):
+    min_count: int = Field(default=1, ge=1, le=1_000_000)
+    max_idle_steps: int | None = Field(default=None, ge=1)
+    max_memory: Bytes | None = None
+
+
+class Ftrl(Section):
+    l1: float = Field(default=0.0, ge=0)
+    l2: float = Field(default=0.0, ge=0)
+
+
+class Shuffle(Section):
+    rows: int = Field(default=524_288, ge=1)
+    streams: int = Field(default=8, ge=1, le=4096)
+
+
+class Training(Section):
+    epochs: int = Field(default=1, ge=1)
+    patience: int | None = Field(default=None, ge=1)
+    batch_size: int = Field(default=4096, ge=1, le=4_194_304)
+    optimizer: OptimizerName = "adagrad"
+    learning_rate: float | None = Field(default=None, gt=0)
+    dense_optimizer: Literal["sgd", "adagrad", "adam"] | None = None
+    dense_learning_rate: float | None = Field(default=None, gt=0)
+    ftrl: Ftrl = Ftrl()
+    shuffle: Shuffle | None = Shuffle()
+    seed: int = Field(default=0, ge=0, lt=2**31)
+    parent: str | None = None
+
+    @property
+    def dense_rule(self) -> str:
+        """FTRL is there to make rows sparse. Without its penalties, it is Adagrad."""
+        return self.dense_optimizer or ("adagrad" if self.optimizer == "ftrl" else self.optimizer)
+
+    @field_validator("shuffle", mode="before")
+    @classmethod
+    def _allow_switch(cls, given: object) -> object:
+        return (Shuffle() if given else None) if isinstance(given, bool) else given
+
+
+class Checkpoints(Section):
+    every: Seconds = 60.0
+    keep: int = Field(default=3, ge=2)
+
+
+class Resources(Section):
+    workers: int = Field(default=1, ge=1, le=1024)
+    threads: int | None = Field(default=None, ge=1, le=1024)
+    shared_memory: bool = True
+    restarts: int = Field(default=5, ge=0)
+    stall_timeout: Seconds = 600.0
+
+
+class Spec(Section):
+    name: Name
+    data: Data
+    features: Features
+    model: Model = Model()
+    embeddings: Embeddings = Embeddings()
+    training: Training = Training()
+    checkpoints: Checkpoints = Checkpoints()
+    resources: Resources = Resources()
+
+    @property
+    def losses(self) -> dict[str, Loss]:
+        """Every label's loss, in the order of the labels."""
+        return {label: self.model.losses.get(label, Loss()) for label in self.data.label}
+
+    def dim_of(self, feature: IdFeature) -> int:
+        if self.model.kind == "lr":
+            return 1
+        return min(self.features.declared_dims(feature.table_name), default=self.model.embedding_dim)
+
+    @model_validator(mode="after")
+    def _check_labels(self) -> Self:
+        labels = self.data.label
+        if len(set(labels)) < len(labels):
+            raise ValueError("data.label: a label is named twice.")
+        for feature in self.features.all:
+            if feature.source in labels:
+                raise ValueError(f'features: "{feature.source}" is a label, so it cannot be an input.')
+        for label in self.model.losses:
+            if label not in labels:
+                raise ValueError(f'model.losses: "{label}" is not a label. {suggest(label, labels)}')
+        if self.training.patience and not self.data.validation:
+            raise ValueError("training.patience: early stopping needs data.validation.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_model(self) -> Self:
+        kind, features = self.model.kind, self.features
+        if self.model.options and self.model.is_built_in:
+            raise ValueError(f"model.options: these are for your own model, and {kind} takes none.")
+        if kind == "lr" and len(self.data.label) > 1:
+            raise ValueError("model.kind: lr has one weight per id, so it learns only one label.")
+        if kind in ("deepfm", "dlrm") and not features.ids:
+            raise ValueError(f"model.kind: {kind} needs at least one id feature.")
+        if kind == "din" and not features.sequence:
+            raise ValueError("model.kind: din needs a feature under features.sequence.")
+        for sequence in features.sequence if kind == "din" else ():
+            target = features.target_of(sequence)
+            if target is None or self.dim_of(target) != self.dim_of(sequence):
+                raise ValueError(
+                    f'features.sequence: din compares "{sequence.name}" with one categorical feature '
+                    "of the same dim. Give them the same `table`, or name it as `target`."
+                )
+        return self
+
+    def structure(self) -> dict[str, object]:
+        """The settings that shape stored weights, which a child must share with its parent."""
+        model, training = self.model, self.training
+        shape = ("kind", "embedding_dim", "hidden", "cross_layers", "batch_norm", "options")
+        return {
+            "data.label": self.data.label,
+            "features": [(type(f), f.name) for f in self.features.all],
+            "features: table or dim": [(f.table_name, f.dim) for f in self.features.ids],
+            **{f"model.{key}": getattr(model, key) for key in shape},
+            "training.optimizer": training.optimizer,
+            "training.dense_optimizer": training.dense_rule,
+        }

@@ -1,0 +1,1 @@
+"""What every kind of training shares: the order of samples, the loop, communication, checkpoints."""

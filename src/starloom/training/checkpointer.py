@@ -1,0 +1,138 @@
+"""Saving checkpoints while training goes on, and finding the newest one that is whole."""
+
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+
+from starloom.errors import DamagedError, DivergedError
+from starloom.spec import locations
+from starloom.spec.manifest import CheckpointRef, Manifest, Part, Position, manifest_url
+from starloom.storage.checkpoints import Checkpoint, Piece, write_manifest, write_parts
+from starloom.storage.stores import Stores
+from starloom.training.communicator import Communicator
+from starloom.training.reporter import Reporter
+
+#: A frozen state. Closing it lets go of what it holds.
+Pieces = Generator[Piece, None, None]
+
+
+class Checkpointer:
+    """Every worker writes its own parts. When all have, rank 0 commits them with the manifest."""
+
+    def __init__(
+        self, stores: Stores, folder: str, attempt: int, every: float, team: Communicator, reporter: Reporter
+    ) -> None:
+        self._store, self._folder, self._attempt = stores.at(folder), folder, attempt
+        self._every, self._team, self._reporter = every, team, reporter
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._number = 0
+        self._began = time.monotonic()
+        self._writing: tuple[Position, Future[list[Part]]] | None = None
+        self._committing: Future[CheckpointRef] | None = None
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._began >= self._every
+
+    def is_busy(self) -> bool:
+        """Whether this worker is still writing. Raises what went wrong in the background."""
+        for future in (self._writing and self._writing[1], self._committing):
+            if future and not future.done():
+                return True
+            if future:
+                future.result()
+        return False
+
+    def tend(self, position: Position, freeze: Callable[[], Pieces], *, due: bool, busy: bool) -> None:
+        """Call after each step, with whether any worker found a checkpoint due, or was busy."""
+        if busy:
+            return
+        if self._writing:
+            self._commit()
+        elif due:
+            self._start(position, freeze())
+
+    def save(self, position: Position, freeze: Callable[[], Pieces]) -> CheckpointRef:
+        """Write a checkpoint and wait until it is committed."""
+        self._commit()
+        self._start(position, freeze())
+        self._commit()
+        ref = self._committing.result().model_dump() if self._committing else None
+        return CheckpointRef(**self._team.gather(ref)[0])
+
+    def settle(self) -> None:
+        """Wait for a checkpoint that is on its way."""
+        self._commit()
+        if self._committing:
+            self._committing.result()
+
+    def path_of(self, ref: CheckpointRef) -> str:
+        return ref.url.removeprefix(f"{self._folder}/")
+
+    def best_of(self, position: Position, own: CheckpointRef) -> CheckpointRef:
+        """The checkpoint of the best epoch so far, given the one that holds `position`."""
+        best = position.best
+        if best is None or best.path is None or best.sha256 is None:
+            return own
+        return CheckpointRef(url=locations.join(self._folder, best.path), sha256=best.sha256)
+
+    def restore(self, candidates: Sequence[CheckpointRef], load: Callable[[Checkpoint], None]) -> Checkpoint | None:
+        """Load the first candidate that every worker finds whole. `load` must start afresh."""
+        for ref in candidates:
+            damage = None
+            try:
+                checkpoint = Checkpoint(self._store, ref)
+                load(checkpoint)
+                if (best_ref := self.best_of(checkpoint.manifest.position, ref)) != ref:
+                    best = Checkpoint(self._store, best_ref)
+                    for part in best.manifest.parts[self._team.rank :: self._team.size]:
+                        best.read(part)
+                        self._reporter.pulse()
+            except DamagedError as error:
+                damage = str(error)
+            if not (damage := next(filter(None, self._team.gather(damage)), None)):
+                return checkpoint
+            self._reporter.say(f"Refused a checkpoint, and going back to the one before it: {damage}")
+        return None
+
+    def _start(self, position: Position, pieces: Pieces) -> None:
+        self._number += 1
+        self._began = time.monotonic()
+        self._writing = position, self._writer.submit(self._write_parts, self._url(), position, pieces)
+
+    def _write_parts(self, url: str, position: Position, pieces: Pieces) -> list[Part]:
+        with closing(pieces):
+            return list(write_parts(self._store, url, self._team.rank, self._checked(pieces, position)))
+
+    def _checked(self, pieces: Iterable[Piece], position: Position) -> Iterator[Piece]:
+        for piece in pieces:
+            if not all(np.isfinite(array).all() for array in piece.arrays.values()):
+                raise DivergedError(
+                    f"By step {position.step}, weights in {piece.group} are no longer finite. "
+                    "Lower training.learning_rate."
+                )
+            yield piece
+            self._reporter.pulse()
+
+    def _commit(self) -> None:
+        if self._writing is None:
+            return
+        (position, written), self._writing = self._writing, None
+        everyone = self._team.gather([part.model_dump() for part in written.result()])
+        if self._team.rank == 0:
+            if self._committing:
+                self._committing.result()
+            manifest = Manifest(position=position, parts=[part for parts in everyone for part in parts])
+            self._committing = self._writer.submit(self._write_manifest, self._url(), manifest)
+
+    def _write_manifest(self, url: str, manifest: Manifest) -> CheckpointRef:
+        ref = write_manifest(self._store, url, manifest)
+        self._reporter.checkpoints += 1
+        self._reporter.pulse(now=True)
+        self._reporter.say(f"Checkpoint at step {manifest.position.step}: {url}")
+        return ref
+
+    def _url(self) -> str:
+        return manifest_url(self._folder, self._attempt, self._number)

@@ -1,0 +1,176 @@
+"""How the workers of a job talk to each other. This is the one module that imports Horovod."""
+
+import json
+import os
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+
+from starloom.errors import UnavailableError
+from starloom.jit import Array
+from starloom.training.shared_memory import SharedMemory
+
+#: What one worker sends to another. Its arrays may differ in length from worker to worker, but not
+#: in number, type or the shape of a row.
+Parcel = Sequence[Array]
+
+#: A collective costs Horovod milliseconds however small it is. So an array to be summed rides in
+#: every parcel, unless that takes more than this many bytes in all.
+_RIDE_ALONG_BYTES = 2 * 2**20
+
+
+class Transport(Protocol):
+    def alltoall(self, messages: list[list[Array]]) -> list[Array]:
+        """Send each worker a message, given as runs of bytes. Returns the message from each."""
+
+
+class Communicator:
+    """Collectives over NumPy arrays. Every worker must make the same calls in the same order."""
+
+    def __init__(self, rank: int = 0, size: int = 1, transport: Transport | None = None) -> None:
+        self.rank, self.size, self._transport = rank, size, transport
+
+    def exchange(self, parcels: Sequence[Parcel], sums: Sequence[Array] = ()) -> tuple[list[Parcel], list[Array]]:
+        """Send `parcels[r]` to worker r, and add up `sums`, which come out the same everywhere."""
+        transport = self._transport
+        if transport is None:
+            return list(parcels), list(sums)
+        reduced = {
+            i: transport.allreduce(array)
+            for i, array in enumerate(sums)
+            if isinstance(transport, _Horovod) and array.nbytes * (self.size - 1) > _RIDE_ALONG_BYTES
+        }
+        riding = [array for i, array in enumerate(sums) if i not in reduced]
+        own = [*riding, *parcels[self.rank]]
+        messages = [[] if r == self.rank else _pack([*riding, *parcels[r]]) for r in range(self.size)]
+        received = [
+            own if r == self.rank else _unpack(message, own)
+            for r, message in enumerate(transport.alltoall(messages))
+        ]
+        totals = (sum((r[i] for r in received[1:]), received[0][i]) for i in range(len(riding)))
+        return (
+            [arrays[len(riding) :] for arrays in received],
+            [reduced[i] if i in reduced else next(totals) for i in range(len(sums))],
+        )
+
+    def describe(self) -> str:
+        if self._transport is None:
+            return "one worker"
+        through = "Gloo" if isinstance(self._transport, _Horovod) else "shared memory"
+        return f"{self.size} Horovod workers, exchanging through {through}"
+
+    def sum(self, array: Array) -> Array:
+        return self.exchange([()] * self.size, [array])[1][0]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every worker's `value`, by rank, as JSON would give it back."""
+        text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+        return [json.loads(parcel[0].tobytes()) for parcel in self.exchange([[text]] * self.size)[0]]
+
+
+def _pack(arrays: Parcel) -> list[Array]:
+    runs = [np.array([len(array) for array in arrays], np.int64).view(np.uint8)]
+    for array in arrays:
+        runs.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        if padding := -array.nbytes % 8:
+            runs.append(np.zeros(padding, np.uint8))
+    return runs
+
+
+def _unpack(message: Array, like: Parcel) -> list[Array]:
+    arrays: list[Array] = []
+    start = 8 * len(like)
+    for length, model in zip(message[:start].view(np.int64).tolist(), like, strict=True):
+        arrays.append(np.ndarray((length, *model.shape[1:]), model.dtype, message, start))
+        start += arrays[-1].nbytes + -arrays[-1].nbytes % 8
+    return arrays
+
+
+class _Horovod:
+    def __init__(self) -> None:
+        import horovod.tensorflow
+        import tensorflow
+
+        self.api, self._failure = horovod.tensorflow, tensorflow.errors.OpError
+
+    def alltoall(self, messages: list[list[Array]]) -> list[Array]:
+        # Sent as 8-byte words, because Horovod counts elements in 32 bits.
+        words = [sum(map(len, runs)) // 8 for runs in messages]
+        content = np.concatenate([run for runs in messages for run in runs]).view(np.int64)
+        with self._explained():
+            received, lengths = self.api.alltoall(content, np.array(words, np.int32), name="exchange")
+        return np.split(received.numpy().view(np.uint8), 8 * np.cumsum(lengths.numpy())[:-1])
+
+    def allreduce(self, array: Array) -> Array:
+        with self._explained():
+            total: Array = self.api.allreduce(array, op=self.api.Sum, name="sum").numpy()
+        return total
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except self._failure as error:
+            raise UnavailableError(f"Another worker is gone: {error.message[:200]}") from None
+
+
+@contextmanager
+def connect(rank: int, size: int, rendezvous: socket.socket, *, shared_memory: bool) -> Iterator[Communicator]:
+    """Join the other workers on this machine. They meet at `rendezvous`, which rank 0 answers."""
+    if size == 1:
+        yield Communicator()
+        return
+    host, port = rendezvous.getsockname()
+    os.environ.update(
+        HOROVOD_HOSTNAME=host,
+        HOROVOD_RANK=str(rank),
+        HOROVOD_SIZE=str(size),
+        HOROVOD_LOCAL_RANK=str(rank),
+        HOROVOD_LOCAL_SIZE=str(size),
+        HOROVOD_CROSS_RANK="0",
+        HOROVOD_CROSS_SIZE="1",
+        HOROVOD_CONTROLLER="gloo",
+        HOROVOD_CPU_OPERATIONS="gloo",
+        HOROVOD_GLOO_IFACE="lo",
+        HOROVOD_GLOO_RENDEZVOUS_ADDR=host,
+        HOROVOD_GLOO_RENDEZVOUS_PORT=str(port),
+        # The launcher notices stalls and deaths, and can say more about them than Horovod can.
+        HOROVOD_GLOO_TIMEOUT_SECONDS=str(7 * 86400),
+        HOROVOD_STALL_CHECK_DISABLE="1",
+        # Horovod's background thread wakes this often, in milliseconds, even with nothing to do.
+        HOROVOD_CYCLE_TIME="50" if shared_memory else "1",
+    )
+    horovod = _Horovod()
+    team = Communicator(rank, size, horovod)
+    with _hosting(rendezvous, rank):
+        horovod.api.init()
+        if shared_memory:
+            mailboxes = SharedMemory(rank, size)
+            mailboxes.open(team.gather(mailboxes.address))
+        team.gather("connected")
+    if shared_memory:
+        team = Communicator(rank, size, mailboxes)
+    yield team
+    team.gather("leaving")
+    horovod.api.shutdown()
+
+
+@contextmanager
+def _hosting(listener: socket.socket, rank: int) -> Iterator[None]:
+    """Horovod's rendezvous server cannot ask for a token, so it lives only until all have met."""
+    with listener:
+        if rank:
+            yield
+            return
+        from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+
+        with RendezvousHTTPServer(("127.0.0.1", 0), RendezvousHandler, 0) as server:
+            server.socket.close()
+            server.socket = listener
+            threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+            yield
+            server.shutdown()

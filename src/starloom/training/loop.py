@@ -1,0 +1,135 @@
+"""The training loop: epochs, steps, checkpoints, early stopping and leaving on request."""
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from starloom.errors import StoppedError
+from starloom.jit import Array
+from starloom.spec.gate import Metrics
+from starloom.spec.job import Training
+from starloom.spec.manifest import BestEpoch, CheckpointRef, Position
+from starloom.spec.work import Result
+from starloom.storage.checkpoints import Checkpoint
+from starloom.training.checkpointer import Checkpointer, Pieces
+from starloom.training.reporter import Pace, Reporter
+
+#: What the learning rate is multiplied by when validation first stalls.
+RATE_CUT = 0.1
+
+
+class Learner(Protocol):
+    """One worker's part of a model and its data."""
+
+    @property
+    def epoch_rows(self) -> int: ...
+
+    def batches(self, epoch: int, offset: int) -> Iterator[tuple[int, Any]]:
+        """The size of each remaining global batch, and this worker's slice of it."""
+
+    def step(self, batch: Any, /, step: int, rate_scale: float, votes: Array) -> tuple[float, Array]:
+        """Train on a batch. Gives the mean loss, and `votes` summed over the workers."""
+
+    def validate(self) -> Metrics: ...
+
+    def freeze(self) -> Pieces:
+        """The state as it is now, to be read by another thread while training goes on."""
+
+    def load(self, checkpoint: Checkpoint | None) -> None:
+        """Drop what is held and take a checkpoint's state, or that of a new model."""
+
+
+@dataclass
+class Loop:
+    learner: Learner
+    training: Training
+    checkpointer: Checkpointer
+    reporter: Reporter
+    stop: threading.Event
+    _pace: Pace = field(default_factory=Pace)
+
+    def run(self, resume: list[CheckpointRef], parent: Checkpoint | None) -> Result:
+        position, kept = self._begin(resume, parent)
+        while not position.finished:
+            position = self._judge(self._train_epoch(position))
+            is_best = position.best.epoch == position.epoch if position.best else position.finished
+            if is_best:
+                with self.reporter.timing("checkpoints"):
+                    kept = self.checkpointer.save(position, self.learner.freeze)
+                position = self._pointing_at(position, kept)
+        self.checkpointer.settle()
+        best = position.best or position
+        return Result(
+            checkpoint=kept, epochs=best.epoch, samples=best.epoch * self.learner.epoch_rows, metrics=best.metrics, samples_per_second=self._pace.per_second
+        )
+
+    def _begin(self, resume: list[CheckpointRef], parent: Checkpoint | None) -> tuple[Position, CheckpointRef | None]:
+        with self.reporter.timing("loading"):
+            if found := self.checkpointer.restore(resume, self.learner.load):
+                position = found.manifest.position
+                self.reporter.say(f"Resuming after step {position.step} from {found.ref.url}")
+                kept = self.checkpointer.best_of(position, found.ref)
+                return self._pointing_at(position, kept), kept
+            self.learner.load(parent)
+        return Position(step=parent.manifest.position.step if parent else 0), None
+
+    def _train_epoch(self, position: Position) -> Position:
+        learner, checkpointer, reporter = self.learner, self.checkpointer, self.reporter
+        phase = f"epoch {position.epoch + 1}/{self.training.epochs}"
+        reporter.begin(phase, learner.epoch_rows, position.offset)
+        rate_scale = RATE_CUT if position.rate_was_cut else 1.0
+        self._pace.resume()
+        for rows, batch in reporter.waiting("input", learner.batches(position.epoch, position.offset)):
+            # Votes ride with the gradients, so that all workers act on them after the same step.
+            votes = np.array([self.stop.is_set(), checkpointer.is_due(), checkpointer.is_busy()], float)
+            loss, (stop, due, busy) = learner.step(batch, position.step + 1, rate_scale, votes)
+            position = position.model_copy(
+                update={"step": position.step + 1, "offset": position.offset + rows, "loss": position.loss + loss * rows}
+            )
+            reporter.advance(position.offset, position.loss / position.offset)
+            self._pace.step(rows)
+            with reporter.timing("checkpoints"):
+                if stop:
+                    checkpointer.save(position, learner.freeze)
+                    raise StoppedError(f"Stopped on request after step {position.step}.")
+                checkpointer.tend(position, learner.freeze, due=bool(due), busy=bool(busy))
+        return position
+
+    def _judge(self, position: Position) -> Position:
+        """Close an epoch: validate, and decide whether to go on, cut the rate or stop."""
+        metrics = self.learner.validate() | {"train_loss": position.loss / position.offset}
+        epoch = position.epoch + 1
+        figures = ", ".join(f"{name} {value:.5f}" for name, value in metrics.items() if value is not None)
+        self.reporter.say(f"Epoch {epoch}: {figures}")
+        changes = {"epoch": epoch, "offset": 0, "loss": 0.0, "metrics": metrics}
+        changes["finished"] = epoch == self.training.epochs
+        if patience := self.training.patience:
+            score = _score(metrics)
+            if position.best is None or score > position.best.score:
+                changes |= {"best": BestEpoch(epoch=epoch, score=score, metrics=metrics), "stalled_epochs": 0}
+            elif position.stalled_epochs + 1 < patience:
+                changes["stalled_epochs"] = position.stalled_epochs + 1
+            elif not position.rate_was_cut:
+                changes |= {"rate_was_cut": True, "stalled_epochs": 0}
+                self.reporter.say(f"Validation has stalled: multiplying the learning rate by {RATE_CUT}.")
+            else:
+                changes["finished"] = True
+                self.reporter.say(f"Validation has stalled again: keeping epoch {position.best.epoch}.")
+        return position.model_copy(update=changes)
+
+    def _pointing_at(self, position: Position, kept: CheckpointRef) -> Position:
+        """Later checkpoints name the best epoch's, so that it is kept and can be found."""
+        if position.best is None:
+            return position
+        place = {"path": self.checkpointer.path_of(kept), "sha256": kept.sha256}
+        return position.model_copy(update={"best": position.best.model_copy(update=place)})
+
+
+def _score(metrics: Metrics) -> float:
+    """Higher is better: the first label's AUC or, where it has none, its loss negated."""
+    if (auc := metrics.get("auc")) is not None:
+        return auc
+    return -(metrics.get("logloss") or metrics.get("mse") or 0.0)

@@ -1,0 +1,94 @@
+"""How a worker shows that it is alive, how far it has come and where its time goes."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from starloom.spec.work import Progress
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+_PULSE_SECONDS = 0.25
+_LOG_SECONDS = 10.0
+
+
+class Pace:
+    """Rows a second, leaving out pauses and the first step, in which the model is compiled."""
+
+    def __init__(self) -> None:
+        self._rows, self._seconds = 0, 0.0
+        self._last: float | None = None
+
+    @property
+    def per_second(self) -> float | None:
+        return self._rows / self._seconds if self._rows else None
+
+    def resume(self) -> None:
+        self._last = self._last and time.perf_counter()
+
+    def step(self, rows: int) -> None:
+        now = time.perf_counter()
+        if self._last:
+            self._rows, self._seconds = self._rows + rows, self._seconds + now - self._last
+        self._last = now
+
+
+class Reporter:
+    def __init__(self, rank: int, send: Callable[[Progress], None]) -> None:
+        self._rank, self._send = rank, send
+        self._progress = Progress(phase="starting")
+        self._sent = 0.0
+        self._logged = self._phase_began = time.monotonic()
+        self._phase_start = 0
+        self.checkpoints = 0
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    def begin(self, phase: str, total: int = 0, done: int = 0) -> None:
+        self._progress = Progress(phase=phase, total=total, done=done)
+        self._phase_began, self._phase_start = time.monotonic(), done
+        self.pulse(now=True)
+
+    def advance(self, done: int, loss: float | None = None) -> None:
+        now = time.monotonic()
+        speed = (done - self._phase_start) / (now - self._phase_began)
+        progress = Progress(
+            phase=self._progress.phase, total=self._progress.total, done=done, loss=loss, samples_per_second=speed
+        )
+        self._progress = progress
+        self.pulse()
+        if now - self._logged >= _LOG_SECONDS:
+            self._logged = now
+            detail = "" if loss is None else f", loss {loss:.5f}"
+            self.say(f"{progress.phase}: {done:,} of {progress.total:,}, {speed:,.0f} a second{detail}")
+
+    def pulse(self, *, now: bool = False) -> None:
+        """Say that work is getting done. A job in which no worker says so has stalled."""
+        if now or time.monotonic() - self._sent >= _PULSE_SECONDS:
+            self._sent = time.monotonic()
+            self._send(self._progress.model_copy(update={"checkpoints": self.checkpoints}))
+
+    def say(self, message: str) -> None:
+        """Log something that every worker knows, once."""
+        if self._rank == 0:
+            log.info(message)
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[activity] += time.perf_counter() - began
+
+    def waiting(self, activity: str, items: Iterable[T]) -> Iterator[T]:
+        """Yield `items`, timing the wait for each."""
+        began = time.perf_counter()
+        for item in items:
+            self.seconds[activity] += time.perf_counter() - began
+            yield item
+            began = time.perf_counter()

@@ -1,0 +1,1 @@
+"""Stores, file formats and checkpoints."""
