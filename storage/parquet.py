@@ -56,7 +56,7 @@ def _has_few_values(chunk: pq.ColumnChunkMetaData) -> bool:
     """Arrow rebuilds the dictionary for each batch, which pays only while it is small."""
     if not chunk.has_dictionary_page:
         return False
-    return bool(chunk.data_page_offset - chunk.dictionary_page_offset < _BATCH_ROWS)
+    return bool(chunk.data_page_offset - chunk.dictionary_page_offset < 8 * _BATCH_ROWS)
 
 
 @lru_cache(maxsize=16)

@@ -30,7 +30,7 @@ tables = FusedEmbeddingBagCollection(
 )
 for module in tables._emb_modules:
     for weights, (squares,) in zip(
-        module.emb_module().split_embedding_weights(), module.emb_module().split_optimizer_states(), strict=True
+        module._emb_module.split_embedding_weights(), module._emb_module.split_optimizer_states(), strict=True
     ):
         weights.uniform_(-0.01, 0.01)
         squares.fill_(w.ROW_SQUARES)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 import numpy.typing as npt
 from llvmlite import ir
 from numba.core import cgutils, types
@@ -41,6 +42,18 @@ def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
 
     return types.void(array, index), generate
 
+
+def _load_word(_typing: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        view = context.make_array(array)(context, builder, arguments[0])
+        address = builder.gep(view.data, [context.cast(builder, arguments[1], index, types.intp)])
+        return builder.load(builder.bitcast(address, ir.IntType(64).as_pointer()), align=1)
+
+    return types.uint64(array, index), generate
+
+
+#: `load_word(text, i)` reads bytes `i` to `i + 8` as one number. They must all be there.
+load_word: Callable[[Array, int], np.uint64] = intrinsic(_load_word)
 
 #: `prefetch(array, i)` starts loading `array[i]` into the cache. Any `i` is harmless.
 prefetch: Callable[[Array, Any], None] = intrinsic(_prefetch)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from starloom.jit import Array, inline, kernel
+from starloom.jit import Array, inline, kernel, load_word
 from starloom.training.reader import BadValueError
 
 #: The key of a null or empty id.
@@ -19,6 +19,9 @@ MISSING = np.uint64(0)
 _U = np.uint64
 _GOLDEN = _U(0x9E3779B97F4A7C15)
 _ZERO, _MINUS, _POINT, _SPACE = b"0-. "
+#: Set in every ASCII letter, and in no digit, sign or point.
+_LETTER_BITS = _U(0x4040404040404040)
+_LOWER_CASE = _U(0x2020202020)
 _TRUE, _FALSE = (_U(int.from_bytes(word, "little")) for word in (b"true", b"false"))
 
 
@@ -117,30 +120,42 @@ def _parse_integer(text: Array, start: int, stop: int) -> tuple[bool, np.uint64]
 
 
 @inline
-def _text_key(text: Array, start: int, stop: int, salt: np.uint64) -> np.uint64:
-    key, letters = salt + _U(stop - start) * _GOLDEN, _U(0)
-    for first in range(start, stop, 8):
-        word = _U(0)
-        for at in range(first, min(first + 8, stop)):
-            word |= _U(text[_U(at)]) << _U(8 * (at - first))
-        if stop - start <= 5:
-            # Arrow, pandas and spreadsheets each spell booleans in their own case.
-            letters = word | (_U(0x2020202020) >> _U(8 * (5 - (stop - start))))
-        key = mix(key ^ (letters if letters in (_TRUE, _FALSE) else word))
-    return max(key, _U(1))
+def _word_at(text: Array, start: int, stop: int) -> np.uint64:
+    """Up to eight bytes, the first lowest."""
+    if start + 8 <= len(text):
+        return load_word(text, start) & (~_U(0) >> _U(8 * max(0, start + 8 - stop)))
+    word = _U(0)
+    for at in range(start, stop):
+        word |= _U(text[_U(at)]) << _U(8 * (at - start))
+    return word
 
 
 @kernel
 def _hash_texts(bounds: Array, text: Array, salt: np.uint64) -> Array:
     keys = np.zeros(len(bounds) - 1, _U)
     for i in range(len(keys)):
-        start, stop = int(bounds[i]), int(bounds[i + 1])
+        start, stop = np.int64(bounds[i]), np.int64(bounds[i + 1])
         while start < stop and text[_U(start)] == _SPACE:
             start += 1
         while start < stop and text[_U(stop - 1)] == _SPACE:
             stop -= 1
-        if start < stop:
+        if start == stop:
+            continue
+        length, word = stop - start, _word_at(text, start, stop)
+        if not word & _LETTER_BITS:
             negative = text[_U(start)] == _MINUS
             is_integer, magnitude = _parse_integer(text, start + negative, stop)
-            keys[i] = _integer_key(magnitude, negative, salt) if is_integer else _text_key(text, start, stop, salt)
+            if is_integer:
+                keys[i] = _integer_key(magnitude, negative, salt)
+                continue
+        # Arrow, pandas and spreadsheets each spell booleans in their own case.
+        if length == 4 and word | _LOWER_CASE >> _U(8) == _TRUE:
+            word = _TRUE
+        elif length == 5 and word | _LOWER_CASE == _FALSE:
+            word = _FALSE
+        key = mix((salt + _U(length) * _GOLDEN) ^ word)
+        while stop - start > 8:
+            start += 8
+            key = mix(key ^ _word_at(text, start, stop))
+        keys[i] = max(key, _U(1))
     return keys

@@ -4,6 +4,7 @@ Checkpoints find weights by their layer's name, so the names here are part of th
 """
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -34,16 +35,16 @@ def deepfm(inputs: Inputs) -> Logits:
     fields_BFD = _one_width(fields)
     total_BD = ops.sum(fields_BFD, axis=1)
     pairs_B1 = 0.5 * ops.sum(ops.square(total_BD) - ops.sum(ops.square(fields_BFD), axis=1), axis=1, keepdims=True)
-    deep = _mlp(_side_by_side(inputs, fields), inputs.spec.model, "deep")
+    deep = _mlp(_with_numbers(inputs, fields), inputs.spec.model, "deep")
     return {label: logit + pairs_B1 for label, logit in _heads(inputs, [deep, total_BD]).items()}
 
 
 def dcn_v2(inputs: Inputs) -> Logits:
     """Wang et al., "DCN V2: Improved Deep & Cross Network", in its parallel form."""
-    first = crossed = _side_by_side(inputs, inputs.fields())
+    first = crossed = _join(_with_numbers(inputs, inputs.fields()))
     for i in range(inputs.spec.model.cross_layers):
         crossed = first * layers.Dense(first.shape[1], name=f"cross_{i}")(crossed) + crossed
-    return _heads(inputs, [crossed, _mlp(first, inputs.spec.model, "deep")])
+    return _heads(inputs, [crossed, _mlp([first], inputs.spec.model, "deep")])
 
 
 def dlrm(inputs: Inputs) -> Logits:
@@ -53,13 +54,13 @@ def dlrm(inputs: Inputs) -> Logits:
     # The paper passes on only the numbers' vector. Without numbers, the ids' sum takes its place.
     summary_BD = ops.sum(vectors_BFD, axis=1)
     if inputs.numbers is not None:
-        summary_BD = _mlp(inputs.numbers, model, "bottom", [64, vectors_BFD.shape[2]])
+        summary_BD = _mlp([inputs.numbers], model, "bottom", [64, vectors_BFD.shape[2]])
         vectors_BFD = ops.concatenate([vectors_BFD, ops.expand_dims(summary_BD, 1)], axis=1)
     count = vectors_BFD.shape[1]
     products = flatten(ops.matmul(vectors_BFD, ops.transpose(vectors_BFD, (0, 2, 1))))
     above_diagonal = np.flatnonzero(np.triu(np.ones((count, count)), 1)).tolist()
     pairs = [layers.Lambda(lambda x: ops.take(x, above_diagonal, axis=1))(products)] if count > 1 else []
-    return _heads(inputs, [_mlp(_join([summary_BD, *pairs]), model, "top")])
+    return _heads(inputs, [_mlp([summary_BD, *pairs], model, "top")])
 
 
 def din(inputs: Inputs) -> Logits:
@@ -77,19 +78,36 @@ def din(inputs: Inputs) -> Logits:
         weights_BL1 = layers.Dense(1, activation="sigmoid", name=f"attention_{i}")(hidden)
         interest_BD = ops.sum(weights_BL1 * history_BLD, axis=1)
         interests += [interest_BD, interest_BD * candidate_BD]
-    everything = _side_by_side(inputs, [*inputs.fields(sequences=False), *interests])
+    everything = _with_numbers(inputs, [*inputs.fields(sequences=False), *interests])
     return _heads(inputs, [_mlp(everything, inputs.spec.model, "deep")])
 
 
 BUILT_IN: dict[str, Callable[[Inputs], Logits]] = {f.__name__: f for f in (lr, deepfm, dcn_v2, dlrm, din)}
 
 
+class _DenseOverParts(layers.Layer):  # type: ignore[misc]
+    """`Dense` on tensors as if they were side by side, without the copy or its unused gradients."""
+
+    def __init__(self, units: int, *, use_bias: bool, name: str) -> None:
+        super().__init__(name=name)
+        self.units, self.use_bias = units, use_bias
+
+    def build(self, shapes: list[tuple[int, int]]) -> None:
+        self.bounds = [0, *accumulate(shape[1] for shape in shapes)]
+        self.kernel = self.add_weight(shape=(self.bounds[-1], self.units), initializer="glorot_uniform", name="kernel")
+        self.bias = self.add_weight(shape=(self.units,), initializer="zeros", name="bias") if self.use_bias else 0.0
+
+    def call(self, parts: list[Any]) -> Any:
+        kernels = (self.kernel[start:stop] for start, stop in pairwise(self.bounds))
+        return sum(map(ops.matmul, parts, kernels), self.bias)
+
+
 def _join(tensors: Sequence[Any]) -> Any:
     return ops.concatenate(list(tensors), axis=1) if len(tensors) > 1 else tensors[0]
 
 
-def _side_by_side(inputs: Inputs, tensors: Sequence[Any]) -> Any:
-    return _join([*map(flatten, tensors), *([] if inputs.numbers is None else [inputs.numbers])])
+def _with_numbers(inputs: Inputs, tensors: Sequence[Any]) -> list[Any]:
+    return [*map(flatten, tensors), *([] if inputs.numbers is None else [inputs.numbers])]
 
 
 def _one_width(fields: Sequence[Any]) -> Any:
@@ -103,16 +121,17 @@ def _one_width(fields: Sequence[Any]) -> Any:
     )
 
 
-def _mlp(tensor: Any, model: Model, name: str, widths: Sequence[int] | None = None) -> Any:
+def _mlp(tensors: list[Any], model: Model, name: str, widths: Sequence[int] | None = None) -> Any:
     for i, width in enumerate(model.hidden if widths is None else widths):
-        tensor = layers.Dense(width, use_bias=not model.batch_norm, name=f"{name}_{i}")(tensor)
+        tensor = _DenseOverParts(width, use_bias=not model.batch_norm, name=f"{name}_{i}")(tensors)
         if model.batch_norm:
             # Keras's momentum of 0.99 takes hundreds of steps to forget its start.
             tensor = layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=f"{name}_{i}_norm")(tensor)
         tensor = ops.relu(tensor)
         if model.dropout:
             tensor = layers.Dropout(model.dropout)(tensor)
-    return tensor
+        tensors = [tensor]
+    return _join(tensors)
 
 
 def _heads(inputs: Inputs, tensors: Sequence[Any]) -> Logits:

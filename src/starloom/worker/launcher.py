@@ -45,7 +45,9 @@ def worker_environment(assignment: Assignment) -> dict[str, str]:
         "XLA_FLAGS": "--xla_cpu_prefer_vector_width=512",
         # A step frees and allocates the same few megabytes. Keep them, and spare the page faults.
         "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-        "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
+        "MALLOC_TRIM_THRESHOLD_": str(512 * 2**20),
+        "MALLOC_TOP_PAD_": str(64 * 2**20),
+        "ARROW_DEFAULT_MEMORY_POOL": "system",
     }
     required = {
         "CUDA_VISIBLE_DEVICES": "",
@@ -80,7 +82,7 @@ class Launcher:
         for relay in self._relays:
             relay.join(timeout=2)
         if failure := outcome.failure:
-            outcome = Outcome(failure=Failure(cause=failure.cause, message=self._redact(failure.message)))
+            outcome = Outcome(failure=Failure(cause=failure.cause, message=self._clean(failure.message)))
         write_private(self._folder.outcome, outcome.model_dump_json())
         return outcome
 
@@ -106,9 +108,11 @@ class Launcher:
         for line in filterfalse(_NOISE.search, output):
             # A full disk must not block the worker on its pipe.
             with self._log_lock, suppress(OSError):
-                print(f"[{rank}] {self._redact(line.rstrip())}", file=self._log, flush=True)
+                print(f"[{rank}] {self._clean(line.rstrip())}", file=self._log, flush=True)
 
-    def _redact(self, text: str) -> str:
+    def _clean(self, text: str) -> str:
+        """Without secrets, or the terminal codes that Keras puts in its messages."""
+        text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text)
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return text
