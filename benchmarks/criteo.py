@@ -36,7 +36,9 @@ def generate(folder: Path, train_rows: int, validation_rows: int) -> Path:
 def hexadecimal(numbers: np.ndarray) -> pa.Array:
     """Eight hex digits each, as Criteo writes its ids."""
     digits = numbers.astype(">u4").tobytes().hex().encode()
-    return pa.FixedSizeBinaryArray.from_buffers(pa.binary(8), len(numbers), [None, pa.py_buffer(digits)]).cast(pa.string())
+    return pa.FixedSizeBinaryArray.from_buffers(
+        pa.binary(8), len(numbers), [None, pa.py_buffer(digits)]
+    ).cast(pa.string())
 
 
 def _clicks(random: np.random.Generator, cumulative: list[np.ndarray], rows: int) -> pa.Table:

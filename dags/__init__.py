@@ -1,0 +1,1 @@
+"""One example DAG for each flow."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import BinaryIO, cast
 
 import boto3
+from boto3.s3.transfer import TransferConfig
 from botocore import exceptions as boto
 from botocore.config import Config
 from pydantic import SecretStr
@@ -15,6 +16,8 @@ from starloom.spec.access import S3Access
 from starloom.spec.snapshot import File
 from starloom.storage.store import changed
 
+# A checkpoint's parts go up in one request each, so a killed worker leaves no unfinished upload.
+_UPLOADS = TransferConfig(multipart_threshold=64 * 2**20, multipart_chunksize=64 * 2**20, use_threads=False)
 _PASSING = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError)
 
 
@@ -46,7 +49,7 @@ class S3Store:
 
     def write(self, url: str, content: BinaryIO) -> None:
         with _explained(url):
-            self._client.upload_fileobj(content, *_split(url))
+            self._client.upload_fileobj(content, *_split(url), Config=_UPLOADS)
 
     def stat(self, url: str) -> File:
         bucket, key = _split(url)

@@ -1,13 +1,13 @@
 """What every kind of store can do."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import BinaryIO, Protocol
 
 from starloom.errors import DataError
 from starloom.spec.snapshot import File
 
 
-class Store(Protocol):
+class Store(Hashable, Protocol):
     """Objects by URL. What is absent raises `NotFoundError`, and silence `UnavailableError`."""
 
     def read(self, url: str) -> bytes: ...

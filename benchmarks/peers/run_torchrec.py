@@ -12,7 +12,9 @@ torch.manual_seed(0)
 torch.set_flush_denormal(True)
 
 # Ids are numbered before the clock starts, and each table has just the rows that it needs.
-train, validation = ([np.concatenate(a) for a in zip(*w.read(s), strict=True)] for s in ("train", "validation"))
+train, validation = (
+    [np.concatenate(a) for a in zip(*w.read(s), strict=True)] for s in ("train", "validation")
+)
 sizes = []
 for column in range(len(w.IDS)):
     known, numbered = np.unique(np.append(train[0][:, column], validation[0][:, column]), return_inverse=True)
@@ -51,7 +53,9 @@ class Dense(torch.nn.Module):
 
 
 dense = Dense()
-optimizer = torch.optim.Adagrad(dense.parameters(), w.RATE, initial_accumulator_value=w.DENSE_SQUARES, fused=True)
+optimizer = torch.optim.Adagrad(
+    dense.parameters(), w.RATE, initial_accumulator_value=w.DENSE_SQUARES, fused=True
+)
 if w.VARIANT == "compiled":
     dense = torch.compile(dense)
 
@@ -70,7 +74,9 @@ def prepared(arrays):
 
 def step(ids, numbers, labels):
     optimizer.zero_grad()
-    torch.nn.functional.binary_cross_entropy_with_logits(dense(tables(ids).values(), numbers), labels).backward()
+    torch.nn.functional.binary_cross_entropy_with_logits(
+        dense(tables(ids).values(), numbers), labels
+    ).backward()
     optimizer.step()
 
 

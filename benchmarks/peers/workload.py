@@ -27,7 +27,11 @@ def read(split):
         table = pq.read_table(path).combine_chunks()
         ids = [np.frombuffer(table[name].chunk(0).buffers()[2], np.int64, len(table)) for name in IDS]
         numbers = np.stack([table[name].to_numpy() for name in NUMBERS], axis=1)
-        yield np.stack(ids, axis=1), (np.log(numbers + 0.5) - 2) / 1.5, table["label"].to_numpy().astype(np.float32)
+        yield (
+            np.stack(ids, axis=1),
+            (np.log(numbers + 0.5) - 2) / 1.5,
+            table["label"].to_numpy().astype(np.float32),
+        )
 
 
 def in_batches(files):

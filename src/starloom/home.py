@@ -4,6 +4,9 @@ import os
 import tempfile
 from pathlib import Path
 
+#: The server of a home holds this lock, and writes its address and token to that file.
+SERVER_LOCK, SERVER_FILE = "server.lock", "server.json"
+
 
 def home() -> Path:
     """The folder that holds the catalog, the default store and the local server's token."""

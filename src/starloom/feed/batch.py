@@ -85,7 +85,9 @@ class Batcher:
         """The rest of an epoch, prepared in the background."""
         spans = (range(start, min(start + size, order.rows)) for start in range(offset, order.rows, size))
         batches = (
-            self._prepare(Batch(order, span, reader.read(span.start, span.stop, self._rank, self._workers) or {}))
+            self._prepare(
+                Batch(order, span, reader.read(span.start, span.stop, self._rank, self._workers) or {})
+            )
             for span in spans
         )
         return prefetched(batches, depth=max(2, _PREFETCH_ROWS // size))

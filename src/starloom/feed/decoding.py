@@ -32,7 +32,9 @@ class Decoder:
         self._salts = {f.name: salt_of(f.table_name) for f in spec.features.ids}
         names = [f.source for f in (spec.features.numeric if purpose == "scale" else spec.features.all)]
         names += filter(None, [*spec.data.label, spec.data.weight, self._user] if self._labelled else [])
-        self.columns = Columns(list(dict.fromkeys(names)), frozenset(f.source for f in spec.features.categorical))
+        self.columns = Columns(
+            list(dict.fromkeys(names)), frozenset(f.source for f in spec.features.categorical)
+        )
 
     def __call__(self, batch: pa.RecordBatch) -> Rows:
         rows: Rows = {NUMBERS: self._numeric(batch)}

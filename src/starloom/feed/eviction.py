@@ -16,7 +16,9 @@ from starloom.training.communicator import Communicator
 _LOW_WATER = 0.9
 
 
-def evict(stores: Sequence[Rows], limits: Embeddings, step: int, total_bytes: float, team: Communicator) -> None:
+def evict(
+    stores: Sequence[Rows], limits: Embeddings, step: int, total_bytes: float, team: Communicator
+) -> None:
     """Call on every worker after each step, with the bytes that all of them hold."""
     cutoff = 0
     if (idle := limits.max_idle_steps) and step > idle and step % max(1, idle // 10) == 0:

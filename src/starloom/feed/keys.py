@@ -36,7 +36,7 @@ def keys_of(ids: pa.Array, salt: np.uint64) -> Array:
     if pa.types.is_dictionary(kind):
         known = np.append(keys_of(ids.dictionary, salt), MISSING)
         places = ids.indices.cast(pa.int32()).fill_null(len(known) - 1) if ids.null_count else ids.indices
-        return known.take(places.to_numpy())
+        return np.asarray(known.take(places.to_numpy()))
     if pa.types.is_integer(kind):
         keys = _keys_of_integers((ids.fill_null(0) if ids.null_count else ids).to_numpy(), salt)
         if ids.null_count:
@@ -70,7 +70,9 @@ def _keys_of_floats(ids: pa.Array, salt: np.uint64) -> Array:
     if inexact.any():
         row = int(inexact.argmax())
         raise BadValueError(
-            row, f"is {numbers[row]}, a float too large to have kept all its digits. Store ids as integers or text."
+            row,
+            f"is {numbers[row]}, a float too large to have kept all its digits. "
+            "Store ids as integers or text.",
         )
     whole = numbers == np.floor(numbers)
     keys = _keys_of_integers(np.where(whole, numbers, 0).astype(np.int64), salt)
@@ -97,7 +99,7 @@ def _integer_key(magnitude: np.uint64, negative: bool, salt: np.uint64) -> np.ui
 def _hash_integers(bits: Array, is_signed: bool, salt: np.uint64) -> Array:
     keys = np.empty(len(bits), _U)
     for i in range(len(bits)):
-        negative = is_signed and np.int64(bits[i]) < 0
+        negative = is_signed and bool(np.int64(bits[i]) < 0)
         keys[i] = _integer_key(_U(0) - bits[i] if negative else bits[i], negative, salt)
     return keys
 
@@ -116,7 +118,9 @@ def _parse_integer(text: Array, start: int, stop: int) -> tuple[bool, np.uint64]
             at += 1
     if at < stop or digits == 0 or (digits > 1 and text[start] == _ZERO):
         return False, value
-    return digits < 20 or (digits == 20 and text[start] == _ZERO + 1 and value >= _U(10**19)), value
+    # Twenty digits that overflow wrap round to a value of fewer.
+    fits = digits < 20 or (digits == 20 and text[start] == _ZERO + 1 and value >= _U(10**19))
+    return bool(fits), value
 
 
 @inline
@@ -134,7 +138,7 @@ def _word_at(text: Array, start: int, stop: int) -> np.uint64:
 def _hash_texts(bounds: Array, text: Array, salt: np.uint64) -> Array:
     keys = np.zeros(len(bounds) - 1, _U)
     for i in range(len(keys)):
-        start, stop = np.int64(bounds[i]), np.int64(bounds[i + 1])
+        start, stop = bounds[i] + 0, bounds[i + 1] + 0  # as 64 bits
         while start < stop and text[_U(start)] == _SPACE:
             start += 1
         while start < stop and text[_U(stop - 1)] == _SPACE:

@@ -46,7 +46,9 @@ class FeedLearner:
         spec = self._spec
         self._shards = Shards(spec, self._team, self._reporter, training=True)
         embedded = [group.name for group in groups_of(spec)]
-        self._replica = TrainingReplica(build_model(spec), dense_optimizer(spec), loss_of(spec), embedded, spec.training.seed)
+        self._replica = TrainingReplica(
+            build_model(spec), dense_optimizer(spec), loss_of(spec), embedded, spec.training.seed
+        )
         if checkpoint is None:
             self._scaler = self._fit_scaler()
             return
@@ -62,22 +64,30 @@ class FeedLearner:
     def batches(self, epoch: int, offset: int) -> Iterator[tuple[int, tuple[Batch, Batch | None]]]:
         order = self._order(epoch)
         batcher = Batcher(self._spec, self._scaler, self._team.rank, self._team.size)
-        batches = batcher.batches(Reader(self._samples, order, self._decoder), order, self._spec.training.batch_size, offset)
+        batches = batcher.batches(
+            Reader(self._samples, order, self._decoder), order, self._spec.training.batch_size, offset
+        )
         for batch, following in pairwise(chain(batches, [None])):
             assert batch
             yield len(batch.span), (batch, following)
 
-    def step(self, batches: tuple[Batch, Batch | None], step: int, rate_scale: float, votes: Array) -> tuple[float, Array]:
+    def step(
+        self, batches: tuple[Batch, Batch | None], step: int, rate_scale: float, votes: Array
+    ) -> tuple[float, Array]:
         batch, following = batches
         vectors = self._shards.pull(batch, step)
         if batch.size:
             inputs = batch.inputs(vectors)
             with self._reporter.timing("dense"):
-                of_inputs, update = self._replica.gradients(inputs, batch.targets, len(batch.span), step, self._team.rank)
+                of_inputs, update = self._replica.gradients(
+                    inputs, batch.targets, len(batch.span), step, self._team.rank
+                )
         else:
             of_inputs, update = {}, self._replica.no_update()
         tallies = np.append(votes, sum(rows.bytes for rows in self._shards.stores))
-        update, tallies = self._shards.push(batch, batch.key_gradients(of_inputs), following, [update, tallies])
+        update, tallies = self._shards.push(
+            batch, batch.key_gradients(of_inputs), following, [update, tallies]
+        )
         if not np.isfinite(update).all():
             raise self._diverged(batch, step, float(update[-1]))
         self._shards.update(step, rate_scale)
@@ -96,7 +106,9 @@ class FeedLearner:
         training = self._spec.training
         if training.shuffle is None:
             return Order(self._samples.sizes, 1, _UNSHUFFLED_WINDOW_ROWS, seed=None)
-        return Order(self._samples.sizes, training.shuffle.streams, training.shuffle.rows, [training.seed, epoch])
+        return Order(
+            self._samples.sizes, training.shuffle.streams, training.shuffle.rows, [training.seed, epoch]
+        )
 
     def _fit_scaler(self) -> Scaler:
         """Every worker draws the same sample, shuffled even if training is not."""
@@ -111,7 +123,11 @@ class FeedLearner:
 
     def _diverged(self, batch: Batch, step: int, loss: float) -> DivergedError:
         files = self._samples.name_files(batch.order.blocks_between(batch.span.start, batch.span.stop))
-        what = "A gradient is not finite" if np.isfinite(loss) else f"The loss is {str(loss).replace('nan', 'NaN')}"
+        what = (
+            "A gradient is not finite"
+            if np.isfinite(loss)
+            else f"The loss is {str(loss).replace('nan', 'NaN')}"
+        )
         return DivergedError(
             f"{what} at step {step}, on rows from {files}. Lower training.learning_rate, "
             "or look there for extreme labels or weights."

@@ -13,7 +13,9 @@ def probabilities(logits: Array) -> Array:
     return np.asarray(np.exp(-np.logaddexp(0, -logits)))
 
 
-def measure(spec: Spec, team: Communicator, logits_BT: Array, labels_BT: Array, weights: Array, users: Array) -> Metrics:
+def measure(
+    spec: Spec, team: Communicator, logits_BT: Array, labels_BT: Array, weights: Array, users: Array
+) -> Metrics:
     def ratio(above: Array, below: Array | float = 1.0) -> float | None:
         top, bottom = team.sum(np.array([(weights * each).sum(dtype=np.float64) for each in (above, below)]))
         return float(top / bottom) if bottom else None

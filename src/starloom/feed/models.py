@@ -34,7 +34,9 @@ def deepfm(inputs: Inputs) -> Logits:
     fields = inputs.fields()
     fields_BFD = _one_width(fields)
     total_BD = ops.sum(fields_BFD, axis=1)
-    pairs_B1 = 0.5 * ops.sum(ops.square(total_BD) - ops.sum(ops.square(fields_BFD), axis=1), axis=1, keepdims=True)
+    pairs_B1 = 0.5 * ops.sum(
+        ops.square(total_BD) - ops.sum(ops.square(fields_BFD), axis=1), axis=1, keepdims=True
+    )
     deep = _mlp(_with_numbers(inputs, fields), inputs.spec.model, "deep")
     return {label: logit + pairs_B1 for label, logit in _heads(inputs, [deep, total_BD]).items()}
 
@@ -51,16 +53,16 @@ def dlrm(inputs: Inputs) -> Logits:
     """Naumov et al., "Deep Learning Recommendation Model for Personalization"."""
     model = inputs.spec.model
     vectors_BFD = _one_width(inputs.fields())
-    # The paper passes on only the numbers' vector. Without numbers, the ids' sum takes its place.
-    summary_BD = ops.sum(vectors_BFD, axis=1)
+    # The paper passes on only products of ids. Their sum lets a rare id have an effect of its own.
+    direct = [ops.sum(vectors_BFD, axis=1)]
     if inputs.numbers is not None:
-        summary_BD = _mlp([inputs.numbers], model, "bottom", [64, vectors_BFD.shape[2]])
-        vectors_BFD = ops.concatenate([vectors_BFD, ops.expand_dims(summary_BD, 1)], axis=1)
+        direct.append(_mlp([inputs.numbers], model, "bottom", [64, vectors_BFD.shape[2]]))
+        vectors_BFD = ops.concatenate([vectors_BFD, ops.expand_dims(direct[-1], 1)], axis=1)
     count = vectors_BFD.shape[1]
     products = flatten(ops.matmul(vectors_BFD, ops.transpose(vectors_BFD, (0, 2, 1))))
     above_diagonal = np.flatnonzero(np.triu(np.ones((count, count)), 1)).tolist()
     pairs = [layers.Lambda(lambda x: ops.take(x, above_diagonal, axis=1))(products)] if count > 1 else []
-    return _heads(inputs, [_mlp([summary_BD, *pairs], model, "top")])
+    return _heads(inputs, [_mlp([*direct, *pairs], model, "top")])
 
 
 def din(inputs: Inputs) -> Logits:
@@ -94,8 +96,12 @@ class _DenseOverParts(layers.Layer):  # type: ignore[misc]
 
     def build(self, shapes: list[tuple[int, int]]) -> None:
         self.bounds = [0, *accumulate(shape[1] for shape in shapes)]
-        self.kernel = self.add_weight(shape=(self.bounds[-1], self.units), initializer="glorot_uniform", name="kernel")
-        self.bias = self.add_weight(shape=(self.units,), initializer="zeros", name="bias") if self.use_bias else 0.0
+        self.kernel = self.add_weight(
+            shape=(self.bounds[-1], self.units), initializer="glorot_uniform", name="kernel"
+        )
+        self.bias = (
+            self.add_weight(shape=(self.units,), initializer="zeros", name="bias") if self.use_bias else 0.0
+        )
 
     def call(self, parts: list[Any]) -> Any:
         kernels = (self.kernel[start:stop] for start, stop in pairwise(self.bounds))
@@ -136,4 +142,6 @@ def _mlp(tensors: list[Any], model: Model, name: str, widths: Sequence[int] | No
 
 def _heads(inputs: Inputs, tensors: Sequence[Any]) -> Logits:
     joined = _join(tensors)
-    return {label: layers.Dense(1, name=f"head_{i}")(joined) for i, label in enumerate(inputs.spec.data.label)}
+    return {
+        label: layers.Dense(1, name=f"head_{i}")(joined) for i, label in enumerate(inputs.spec.data.label)
+    }

@@ -33,7 +33,9 @@ def build_model(spec: Spec) -> Any:
         raise SpecError(f"model.kind: {kind} must return a logit for each of {labels}, and returned {got}.")
     for label, logit in logits.items():
         if math.prod(logit.shape[1:]) != 1:
-            raise SpecError(f'model.kind: {kind} gives "{label}" the shape {logit.shape}; expected [batch, 1].')
+            raise SpecError(
+                f'model.kind: {kind} gives "{label}" the shape {logit.shape}; expected [batch, 1].'
+            )
     columns = [ops.reshape(logits[label], (-1, 1)) for label in labels]
     # The inputs are outputs too, because Keras refuses a model that leaves one unused.
     return keras.Model(inputs.fed, [ops.concatenate(columns, axis=1), *inputs.fed.values()])

@@ -21,8 +21,8 @@ _BETA_1, _BETA_2, _ADAM_EPSILON = 0.9, 0.999, 1e-8
 
 #: Adagrad's and FTRL's first sum of squares, for the gradient of a *summed* loss. Ours is the mean,
 #: so this is divided by the batch size squared; left whole, it would keep rare ids from learning.
-_FIRST_SQUARES = 0.1
-_DENSE_FIRST_SQUARES = 1e-4
+_FIRST_SQUARES = 0.01
+DENSE_FIRST_SQUARES = 1e-6
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class RowOptimizer:
         training = spec.training
         return cls(
             training.optimizer,
-            training.learning_rate or _DEFAULT_RATES[training.optimizer],
+            training.learning_rate or _default_rate(training.optimizer, spec),
             _FIRST_SQUARES / training.batch_size**2,
             spec.model.embedding_l2,
             training.ftrl.l1,
@@ -61,18 +61,23 @@ class RowOptimizer:
         _update(_CODES[self.name], values, rows, gradients, *settings)
 
 
+def _default_rate(name: str, spec: Spec) -> float:
+    # No layer amplifies a linear model's weights, so they have further to go.
+    return _DEFAULT_RATES[name] * (5 if spec.model.kind == "lr" else 1)
+
+
 def dense_optimizer(spec: Spec) -> Any:
     from keras import optimizers
 
     training = spec.training
     name = training.dense_rule
     inherited = training.learning_rate if training.dense_optimizer in (None, training.optimizer) else None
-    rate = training.dense_learning_rate or inherited or _DEFAULT_RATES[name]
+    rate = training.dense_learning_rate or inherited or _default_rate(name, spec)
     if name == "sgd":
         return optimizers.SGD(rate, name=name)
     if name == "adam":
         return optimizers.Adam(rate, _BETA_1, _BETA_2, _ADAM_EPSILON, name=name)
-    return optimizers.Adagrad(rate, _DENSE_FIRST_SQUARES, epsilon=0.0, name=name)
+    return optimizers.Adagrad(rate, DENSE_FIRST_SQUARES, epsilon=0.0, name=name)
 
 
 @inline
@@ -128,4 +133,6 @@ def _update(
         else:
             for d in range(dim):
                 a, b = dim + d, dim + dim + d
-                row[d], row[a], row[b] = _ftrl(row[d], row[a], row[b], gradient[d] + decay * row[d], rate, l1, l2)
+                row[d], row[a], row[b] = _ftrl(
+                    row[d], row[a], row[b], gradient[d] + decay * row[d], rate, l1, l2
+                )

@@ -110,15 +110,19 @@ class Frozen:
         self.released = threading.Event()
         #: For each row: 0 if unchanged, `_WRITTEN`, or one more than its place in what was set aside.
         self._saved = np.zeros(count, np.int32)
-        self._aside = [reserve(count, 2, _U), reserve(count, values.shape[1], np.float32)]
+        self._aside = reserve(count, 2, _U), reserve(count, values.shape[1], np.float32)
         self._used = 0
 
     def preserve(self, rows: Array) -> None:
         with self._lock:
             if not self.released.is_set():
-                self._used = _set_aside(self._marks, self._values, rows, self._saved, *self._aside, self._used)
+                self._used = _set_aside(
+                    self._marks, self._values, rows, self._saved, *self._aside, self._used
+                )
 
-    def slices(self, share: int, shares: int, most_bytes: int) -> Iterator[tuple[tuple[int, int], Array, Array, Array]]:
+    def slices(
+        self, share: int, shares: int, most_bytes: int
+    ) -> Iterator[tuple[tuple[int, int], Array, Array, Array]]:
         """Ranges of keys with their keys, steps and values, sorted by key.
 
         The rows must all lie in `key_range(share, shares)`.
@@ -135,7 +139,8 @@ class Frozen:
 
     def release(self) -> None:
         with self._lock:
-            self._saved, self._aside = np.zeros(0, np.int32), []
+            self._saved = np.zeros(0, np.int32)
+            self._aside = self._marks[:0], self._values[:0]
             self.released.set()
 
 

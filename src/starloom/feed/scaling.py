@@ -35,7 +35,9 @@ class Scaler:
             chosen = np.unique(values[np.linspace(0, len(values) - 1, _KNOTS).round().astype(int)])
             ranks = (np.searchsorted(values, chosen) + np.searchsorted(values, chosen, "right")) / 2
             knots[feature, : len(chosen)] = chosen
-            scores[feature, : len(chosen)] = [NormalDist().inv_cdf(p) for p in (ranks / len(values)).clip(0.005, 0.995)]
+            scores[feature, : len(chosen)] = [
+                NormalDist().inv_cdf(p) for p in (ranks / len(values)).clip(0.005, 0.995)
+            ]
         return cls(knots, scores)
 
     def state(self) -> dict[str, Array]:

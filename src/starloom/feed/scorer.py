@@ -48,13 +48,17 @@ class Scorer:
         shards.load(checkpoint)
         return cls(spec, replica, shards, Scaler.from_state(next(checkpoint.arrays(SCALER))), team, reporter)
 
-    def logits(self, source: Source, decoder: Decoder, phase: str, *, in_order: bool) -> Iterator[tuple[Batch, Array]]:
+    def logits(
+        self, source: Source, decoder: Decoder, phase: str, *, in_order: bool
+    ) -> Iterator[tuple[Batch, Array]]:
         """This worker's slice of each batch. Out of order, workers need not read the same blocks."""
         streams = 1 if in_order else self.team.size
         order = Order(source.sizes, streams, _WINDOW_ROWS * streams, seed=None)
         batcher = Batcher(self.spec, self.scaler, self.team.rank, self.team.size)
         self.reporter.begin(phase, source.rows)
-        for batch in batcher.batches(Reader(source, order, decoder), order, _ROWS_PER_WORKER * self.team.size):
+        for batch in batcher.batches(
+            Reader(source, order, decoder), order, _ROWS_PER_WORKER * self.team.size
+        ):
             vectors = self.shards.read(batch)
             logits = np.empty((0, len(self.spec.data.label)), np.float32)
             if batch.size:
@@ -67,9 +71,15 @@ class Scorer:
 
     def evaluate(self, source: Source) -> Metrics:
         no_rows = np.empty((0, len(self.spec.data.label)), np.float32)
-        kept: dict[str, list[Array]] = {LABELS: [no_rows], WEIGHTS: [no_rows[:, 0]], USERS: [np.empty(0, np.uint64)]}
+        kept: dict[str, list[Array]] = {
+            LABELS: [no_rows],
+            WEIGHTS: [no_rows[:, 0]],
+            USERS: [np.empty(0, np.uint64)],
+        }
         scored = [no_rows]
-        for batch, logits in self.logits(source, Decoder(self.spec, "evaluate"), "evaluating", in_order=False):
+        for batch, logits in self.logits(
+            source, Decoder(self.spec, "evaluate"), "evaluating", in_order=False
+        ):
             scored.append(logits.copy())
             for name in kept.keys() & batch.rows.keys():
                 kept[name].append(batch.rows[name])

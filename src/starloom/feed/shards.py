@@ -35,7 +35,9 @@ class _Served(NamedTuple):
 class Shards:
     def __init__(self, spec: Spec, team: Communicator, reporter: Reporter, *, training: bool) -> None:
         optimizer = RowOptimizer.of(spec) if training else None
-        self._tables = [Table(dim, optimizer, spec.training.seed, spec.embeddings.min_count) for dim in dims_of(spec)]
+        self._tables = [
+            Table(dim, optimizer, spec.training.seed, spec.embeddings.min_count) for dim in dims_of(spec)
+        ]
         self._team, self._reporter = team, reporter
         self._counts_matter = training and spec.embeddings.min_count > 1
         self._served: list[_Served] = []
@@ -50,7 +52,10 @@ class Shards:
         """The vectors of a batch's distinct keys, changing nothing. Unknown keys read as zeros."""
         asked = self._exchange(self._requests(batch))[0]
         return self._deliver(
-            [[table.vectors(table.rows.find(parcel[2 * t])) for t, table in enumerate(self._tables)] for parcel in asked]
+            [
+                [table.vectors(table.rows.find(parcel[2 * t])) for t, table in enumerate(self._tables)]
+                for parcel in asked
+            ]
         )
 
     def pull(self, batch: Batch, step: int) -> dict[int, Array]:
@@ -70,11 +75,15 @@ class Shards:
             ]
         )
 
-    def push(self, batch: Batch, gradients: dict[int, Array], following: Batch | None, sums: Sequence[Array]) -> list[Array]:
+    def push(
+        self, batch: Batch, gradients: dict[int, Array], following: Batch | None, sums: Sequence[Array]
+    ) -> list[Array]:
         """Send gradients to their keys' owners, and sum `sums` over the workers on the way."""
         parcels = self._by_owner(batch, [(dim, gradients[dim]) for dim in batch.keys])
         if following:
-            parcels = [[*mine, *wanted] for mine, wanted in zip(parcels, self._requests(following), strict=True)]
+            parcels = [
+                [*mine, *wanted] for mine, wanted in zip(parcels, self._requests(following), strict=True)
+            ]
         received, totals = self._exchange(parcels, sums)
         self._gradients = received
         self._asked = [parcel[len(self._tables) :] for parcel in received] if following else None
@@ -93,7 +102,9 @@ class Shards:
     def freeze(self, *others: Piece) -> Pieces:
         """`others`, and then the tables as they are now."""
         frozen = [table.freeze(self._team.rank, self._team.size) for table in self._tables]
-        return _releasing([others, *(pieces for pieces, _ in frozen)], [each for _, held in frozen for each in held])
+        return _releasing(
+            [others, *(pieces for pieces, _ in frozen)], [each for _, held in frozen for each in held]
+        )
 
     def load(self, checkpoint: Checkpoint) -> None:
         for table in self._tables:
@@ -117,16 +128,22 @@ class Shards:
 
     def _by_owner(self, batch: Batch, arrays: list[tuple[int, Array]]) -> list[Parcel]:
         cuts = {dim: list(pairwise(found.bounds.tolist())) for dim, found in batch.keys.items()}
-        return [[array[slice(*cuts[dim][owner])] for dim, array in arrays] for owner in range(self._team.size)]
+        return [
+            [array[slice(*cuts[dim][owner])] for dim, array in arrays] for owner in range(self._team.size)
+        ]
 
     def _deliver(self, answers: list[Parcel]) -> dict[int, Array]:
         received = self._exchange(answers)[0]
         return {
-            table.dim: np.concatenate([parcel[t] for parcel in received]) if len(received) > 1 else received[0][t]
+            table.dim: np.concatenate([parcel[t] for parcel in received])
+            if len(received) > 1
+            else received[0][t]
             for t, table in enumerate(self._tables)
         }
 
-    def _exchange(self, parcels: list[Parcel], sums: Sequence[Array] = ()) -> tuple[list[Parcel], list[Array]]:
+    def _exchange(
+        self, parcels: list[Parcel], sums: Sequence[Array] = ()
+    ) -> tuple[list[Parcel], list[Array]]:
         with self._reporter.timing("communication"):
             return self._team.exchange(parcels, sums)
 

@@ -22,7 +22,7 @@ class Table:
         """Without an optimizer the table holds only weights, and can only be read."""
         self.dim, self._optimizer, self._min_count = dim, optimizer, min_count
         self._seed = np.uint64(seed)
-        self._first_state = np.repeat(np.float32(optimizer.first_state if optimizer else ()), dim)
+        self._first_state = np.repeat(np.array(optimizer.first_state if optimizer else (), np.float32), dim)
         self.rows = Rows(dim + len(self._first_state))
         #: How often each key that has no row yet has been seen.
         self.candidates = Rows(1)
@@ -58,7 +58,9 @@ class Table:
                 yield Piece(f"table-{self.dim}", arrays, span)
             for span, keys, steps, values in candidates.slices(rank, workers, _PART_BYTES):
                 if len(keys):
-                    yield Piece(f"candidates-{self.dim}", {"keys": keys, "steps": steps, "counts": values}, span)
+                    yield Piece(
+                        f"candidates-{self.dim}", {"keys": keys, "steps": steps, "counts": values}, span
+                    )
 
         return pieces(), [rows, candidates]
 

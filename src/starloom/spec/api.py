@@ -76,6 +76,7 @@ class AttemptView(Record):
 
 class JobView(Record):
     id: int
+    key: str
     kind: str
     #: The model that it trains, or the version that it uses.
     subject: str
@@ -98,6 +99,12 @@ class JobView(Record):
     @property
     def is_active(self) -> bool:
         return self.state in ACTIVE_STATES
+
+    @property
+    def why_ended(self) -> str:
+        """Why a job that did not succeed ended."""
+        ending = "failed" if self.state == "failed" else "was stopped"
+        return f"Job {self.id} {ending}: {self.failure.message if self.failure else ''}"
 
     def summary(self) -> dict[str, object]:
         """What a command prints and an operator returns when the job has succeeded."""

@@ -93,7 +93,6 @@ class Features(Section):
         for sequence in self.sequence:
             if sequence.target and not self.target_of(sequence):
                 raise ValueError(
-                    f'the target of "{sequence.name}", "{sequence.target}", '
-                    "is not a categorical feature."
+                    f'the target of "{sequence.name}", "{sequence.target}", is not a categorical feature.'
                 )
         return self

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
+from starloom.errors import SpecError
 from starloom.spec.features import Dimension, Features, IdFeature
 from starloom.spec.schema import Bytes, Name, Seconds, Section, one_or_many, suggest
 
@@ -137,8 +138,6 @@ class Spec(Section):
         for label in self.model.losses:
             if label not in labels:
                 raise ValueError(f'model.losses: "{label}" is not a label. {suggest(label, labels)}')
-        if self.training.patience and not self.data.validation:
-            raise ValueError("training.patience: early stopping needs data.validation.")
         return self
 
     @model_validator(mode="after")
@@ -160,6 +159,11 @@ class Spec(Section):
                     "of the same dim. Give them the same `table`, or name it as `target`."
                 )
         return self
+
+    def check_validation(self, is_given: bool) -> None:
+        """Validation samples may come from a DAG, so this cannot be checked with the rest."""
+        if self.training.patience and not is_given:
+            raise SpecError("training.patience: early stopping needs validation samples.")
 
     def structure(self) -> dict[str, object]:
         """The settings that shape stored weights, which a child must share with its parent."""

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from starloom.errors import SpecError
 
@@ -35,3 +36,8 @@ def join(folder: str, *names: object) -> str:
 
 def parent(location: str) -> str:
     return location.rpartition("/")[0]
+
+
+def is_loopback(url: str) -> bool:
+    """Such a server is reached directly, so that a proxy never sees its token."""
+    return urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")

@@ -1,6 +1,5 @@
 """The stored form of a checkpoint. docs/checkpoints.md describes it."""
 
-from starloom.spec import locations
 from starloom.spec.gate import Metrics
 from starloom.spec.schema import Record
 
@@ -12,6 +11,18 @@ class CheckpointRef(Record):
 
     url: str
     sha256: str
+
+    @property
+    def path(self) -> str:
+        """Within its job's folder."""
+        return "/".join(self.url.split("/")[-3:])
+
+    def best(self, position: "Position") -> "CheckpointRef":
+        """The checkpoint of the best epoch so far, given the position that this one holds."""
+        best = position.best
+        if best is None or best.path is None or best.sha256 is None:
+            return self
+        return CheckpointRef(url=self.url.removesuffix(self.path) + best.path, sha256=best.sha256)
 
 
 class Part(Record):
@@ -59,6 +70,6 @@ class Manifest(Record):
     parts: list[Part]
 
 
-def manifest_url(job_folder: str, attempt: int, number: int) -> str:
-    """An attempt numbers its manifests from 1, so the next is found without a listing."""
-    return locations.join(job_folder, f"attempt-{attempt}", f"checkpoint-{number}", "manifest.json")
+def manifest_path(attempt: int, number: int) -> str:
+    """Within the job's folder. Numbers run from 1, so the next is found without a listing."""
+    return f"attempt-{attempt}/checkpoint-{number}/manifest.json"

@@ -9,7 +9,7 @@ import numpy as np
 
 from starloom.errors import DamagedError, DivergedError
 from starloom.spec import locations
-from starloom.spec.manifest import CheckpointRef, Manifest, Part, Position, manifest_url
+from starloom.spec.manifest import CheckpointRef, Manifest, Part, Position, manifest_path
 from starloom.storage.checkpoints import Checkpoint, Piece, write_manifest, write_parts
 from starloom.storage.stores import Stores
 from starloom.training.communicator import Communicator
@@ -25,7 +25,7 @@ class Checkpointer:
     def __init__(
         self, stores: Stores, folder: str, attempt: int, every: float, team: Communicator, reporter: Reporter
     ) -> None:
-        self._store, self._folder, self._attempt = stores.at(folder), folder, attempt
+        self._stores, self._folder, self._attempt = stores, folder, attempt
         self._every, self._team, self._reporter = every, team, reporter
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._number = 0
@@ -68,25 +68,17 @@ class Checkpointer:
         if self._committing:
             self._committing.result()
 
-    def path_of(self, ref: CheckpointRef) -> str:
-        return ref.url.removeprefix(f"{self._folder}/")
-
-    def best_of(self, position: Position, own: CheckpointRef) -> CheckpointRef:
-        """The checkpoint of the best epoch so far, given the one that holds `position`."""
-        best = position.best
-        if best is None or best.path is None or best.sha256 is None:
-            return own
-        return CheckpointRef(url=locations.join(self._folder, best.path), sha256=best.sha256)
-
-    def restore(self, candidates: Sequence[CheckpointRef], load: Callable[[Checkpoint], None]) -> Checkpoint | None:
+    def restore(
+        self, candidates: Sequence[CheckpointRef], load: Callable[[Checkpoint], None]
+    ) -> Checkpoint | None:
         """Load the first candidate that every worker finds whole. `load` must start afresh."""
         for ref in candidates:
             damage = None
             try:
-                checkpoint = Checkpoint(self._store, ref)
+                checkpoint = Checkpoint(self._stores.at(ref.url), ref)
                 load(checkpoint)
-                if (best_ref := self.best_of(checkpoint.manifest.position, ref)) != ref:
-                    best = Checkpoint(self._store, best_ref)
+                if (best_ref := ref.best(checkpoint.manifest.position)) != ref:
+                    best = Checkpoint(self._stores.at(ref.url), best_ref)
                     for part in best.manifest.parts[self._team.rank :: self._team.size]:
                         best.read(part)
                         self._reporter.pulse()
@@ -104,7 +96,9 @@ class Checkpointer:
 
     def _write_parts(self, url: str, position: Position, pieces: Pieces) -> list[Part]:
         with closing(pieces):
-            return list(write_parts(self._store, url, self._team.rank, self._checked(pieces, position)))
+            return list(
+                write_parts(self._stores.at(url), url, self._team.rank, self._checked(pieces, position))
+            )
 
     def _checked(self, pieces: Iterable[Piece], position: Position) -> Iterator[Piece]:
         for piece in pieces:
@@ -128,11 +122,11 @@ class Checkpointer:
             self._committing = self._writer.submit(self._write_manifest, self._url(), manifest)
 
     def _write_manifest(self, url: str, manifest: Manifest) -> CheckpointRef:
-        ref = write_manifest(self._store, url, manifest)
+        ref = write_manifest(self._stores.at(url), url, manifest)
         self._reporter.checkpoints += 1
         self._reporter.pulse(now=True)
         self._reporter.say(f"Checkpoint at step {manifest.position.step}: {url}")
         return ref
 
     def _url(self) -> str:
-        return manifest_url(self._folder, self._attempt, self._number)
+        return locations.join(self._folder, manifest_path(self._attempt, self._number))

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from starloom.errors import UnavailableError
+from starloom.errors import StarloomError, UnavailableError
 from starloom.jit import Array
 from starloom.training.shared_memory import SharedMemory
 
@@ -34,7 +34,9 @@ class Communicator:
     def __init__(self, rank: int = 0, size: int = 1, transport: Transport | None = None) -> None:
         self.rank, self.size, self._transport = rank, size, transport
 
-    def exchange(self, parcels: Sequence[Parcel], sums: Sequence[Array] = ()) -> tuple[list[Parcel], list[Array]]:
+    def exchange(
+        self, parcels: Sequence[Parcel], sums: Sequence[Array] = ()
+    ) -> tuple[list[Parcel], list[Array]]:
         """Send `parcels[r]` to worker r, and add up `sums`, which come out the same everywhere."""
         transport = self._transport
         if transport is None:
@@ -92,8 +94,14 @@ def _unpack(message: Array, like: Parcel) -> list[Array]:
 
 class _Horovod:
     def __init__(self) -> None:
-        import horovod.tensorflow
         import tensorflow
+
+        try:
+            import horovod.tensorflow
+        except (ImportError, tensorflow.errors.NotFoundError) as error:
+            raise StarloomError(
+                f"Several workers need Horovod: run `starloom install-horovod`. ({error})"
+            ) from None
 
         self.api, self._failure = horovod.tensorflow, tensorflow.errors.OpError
 
@@ -119,7 +127,9 @@ class _Horovod:
 
 
 @contextmanager
-def connect(rank: int, size: int, rendezvous: socket.socket, *, shared_memory: bool) -> Iterator[Communicator]:
+def connect(
+    rank: int, size: int, rendezvous: socket.socket, *, shared_memory: bool
+) -> Iterator[Communicator]:
     """Join the other workers on this machine. They meet at `rendezvous`, which rank 0 answers."""
     if size == 1:
         yield Communicator()

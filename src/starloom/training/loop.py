@@ -59,20 +59,26 @@ class Loop:
             if is_best:
                 with self.reporter.timing("checkpoints"):
                     kept = self.checkpointer.save(position, self.learner.freeze)
-                position = self._pointing_at(position, kept)
+                position = _pointing_at(position, kept)
         self.checkpointer.settle()
         best = position.best or position
         return Result(
-            checkpoint=kept, epochs=best.epoch, samples=best.epoch * self.learner.epoch_rows, metrics=best.metrics, samples_per_second=self._pace.per_second
+            checkpoint=kept,
+            epochs=best.epoch,
+            samples=best.epoch * self.learner.epoch_rows,
+            metrics=best.metrics,
+            samples_per_second=self._pace.per_second,
         )
 
-    def _begin(self, resume: list[CheckpointRef], parent: Checkpoint | None) -> tuple[Position, CheckpointRef | None]:
+    def _begin(
+        self, resume: list[CheckpointRef], parent: Checkpoint | None
+    ) -> tuple[Position, CheckpointRef | None]:
         with self.reporter.timing("loading"):
             if found := self.checkpointer.restore(resume, self.learner.load):
                 position = found.manifest.position
                 self.reporter.say(f"Resuming after step {position.step} from {found.ref.url}")
-                kept = self.checkpointer.best_of(position, found.ref)
-                return self._pointing_at(position, kept), kept
+                kept = found.ref.best(position)
+                return _pointing_at(position, kept), kept
             self.learner.load(parent)
         return Position(step=parent.manifest.position.step if parent else 0), None
 
@@ -87,7 +93,11 @@ class Loop:
             votes = np.array([self.stop.is_set(), checkpointer.is_due(), checkpointer.is_busy()], float)
             loss, (stop, due, busy) = learner.step(batch, position.step + 1, rate_scale, votes)
             position = position.model_copy(
-                update={"step": position.step + 1, "offset": position.offset + rows, "loss": position.loss + loss * rows}
+                update={
+                    "step": position.step + 1,
+                    "offset": position.offset + rows,
+                    "loss": position.loss + loss * rows,
+                }
             )
             reporter.advance(position.offset, position.loss / position.offset)
             self._pace.step(rows)
@@ -120,12 +130,13 @@ class Loop:
                 self.reporter.say(f"Validation has stalled again: keeping epoch {position.best.epoch}.")
         return position.model_copy(update=changes)
 
-    def _pointing_at(self, position: Position, kept: CheckpointRef) -> Position:
-        """Later checkpoints name the best epoch's, so that it is kept and can be found."""
-        if position.best is None:
-            return position
-        place = {"path": self.checkpointer.path_of(kept), "sha256": kept.sha256}
-        return position.model_copy(update={"best": position.best.model_copy(update=place)})
+
+def _pointing_at(position: Position, kept: CheckpointRef) -> Position:
+    """Later checkpoints name the best epoch's, so that it is kept and can be found."""
+    if position.best is None:
+        return position
+    place = {"path": kept.path, "sha256": kept.sha256}
+    return position.model_copy(update={"best": position.best.model_copy(update=place)})
 
 
 def _score(metrics: Metrics) -> float:

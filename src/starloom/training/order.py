@@ -41,7 +41,9 @@ class Stream:
 
 
 class Order:
-    def __init__(self, sizes: Sequence[int], streams: int, held_rows: int, seed: Sequence[int] | None) -> None:
+    def __init__(
+        self, sizes: Sequence[int], streams: int, held_rows: int, seed: Sequence[int] | None
+    ) -> None:
         """`held_rows` is the sum of all streams' windows. Without a seed nothing is shuffled."""
         self._seed = seed
         blocks = self._permutation(len(sizes)).tolist()
@@ -67,7 +69,7 @@ class Order:
         return self._permutation(len(window), stream, window.start >> 32, window.start & 0xFFFFFFFF)
 
     def blocks_between(self, start: int, stop: int) -> set[int]:
-        found = set()
+        found: set[int] = set()
         for run in self.runs(start, stop):
             stream = self.streams[run.stream]
             rows = run.window.start + self.shuffled(run.stream, run.window)[run.start : run.stop]

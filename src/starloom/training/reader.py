@@ -82,7 +82,10 @@ class _StreamReader:
 
     def _seek(self, row: int) -> None:
         if (place := self._stream.place_of(row)) != self._place:
-            self._place, self._batches = place, self._source.read(self._stream.blocks[place], self._decode.columns)
+            self._place, self._batches = (
+                place,
+                self._source.read(self._stream.blocks[place], self._decode.columns),
+            )
             self._covered = range(self._stream.starts[place], self._stream.starts[place])
         while row >= self._covered.stop:
             self._batch = next(self._batches)
@@ -93,7 +96,9 @@ def _concatenate(pieces: list[Rows]) -> Rows:
     if len(pieces) == 1:
         return pieces[0]
     return {
-        name: (np.concatenate if isinstance(first, np.ndarray) else pa.concat_arrays)([p[name] for p in pieces])
+        name: (np.concatenate if isinstance(first, np.ndarray) else pa.concat_arrays)(
+            [p[name] for p in pieces]
+        )
         for name, first in pieces[0].items()
     }
 

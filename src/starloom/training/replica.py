@@ -42,6 +42,17 @@ def _any_batch(arrays: Mapping[str, Array]) -> dict[str, Any]:
     return {name: tf.TensorSpec([None, *array.shape[1:]]) for name, array in arrays.items()}
 
 
+def run_eagerly() -> None:
+    """Run models line by line from now on, so that a debugger can see their values."""
+    tf.config.run_functions_eagerly(True)
+
+
+def _compile(function: Callable[..., Any], *signature: Any) -> Any:
+    if tf.config.functions_run_eagerly():
+        return function
+    return tf.function(function, jit_compile=True, autograph=False).get_concrete_function(*signature)
+
+
 class Replica:
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -49,8 +60,7 @@ class Replica:
 
     def predict(self, inputs: Mapping[str, Array]) -> Array:
         if self._predict is None:
-            call = tf.function(lambda given: self.model(given, training=False)[0], jit_compile=True, autograph=False)
-            self._predict = call.get_concrete_function(_any_batch(inputs))
+            self._predict = _compile(lambda given: self.model(given, training=False)[0], _any_batch(inputs))
         return np.asarray(self._predict(_tensors(inputs)))
 
     def state(self) -> dict[str, Array]:
@@ -70,7 +80,9 @@ class Replica:
 
 
 class TrainingReplica(Replica):
-    def __init__(self, model: Any, optimizer: Any, loss: LossFunction, learned_inputs: Sequence[str], seed: int) -> None:
+    def __init__(
+        self, model: Any, optimizer: Any, loss: LossFunction, learned_inputs: Sequence[str], seed: int
+    ) -> None:
         """The model's first output is what `loss` judges. `learned_inputs` get gradients too."""
         super().__init__(model)
         self._optimizer, self._loss, self._learned_inputs, self._seed = optimizer, loss, learned_inputs, seed
@@ -82,8 +94,7 @@ class TrainingReplica(Replica):
         self._random_states = [v for v in model.variables if id(v) not in weights]
         self._sizes = [math.prod(v.shape) for v in [*model.trainable_variables, *self._statistics]]
         self._gradients: Any = None
-        signature = tf.TensorSpec([sum(self._sizes) + 1]), tf.TensorSpec([])
-        self._apply = tf.function(self._update, jit_compile=True, autograph=False).get_concrete_function(*signature)
+        self._apply = _compile(self._update, tf.TensorSpec([sum(self._sizes) + 1]), tf.TensorSpec([]))
 
     def gradients(
         self, inputs: Mapping[str, Array], targets: Mapping[str, Array], total_rows: int, step: int, rank: int
@@ -94,8 +105,9 @@ class TrainingReplica(Replica):
         """
         arguments = tf.constant(total_rows, tf.float32), tf.constant([step, rank], tf.int64)
         if self._gradients is None:
-            compiled = tf.function(self._differentiate, jit_compile=True, autograph=False)
-            self._gradients = compiled.get_concrete_function(_any_batch(inputs), _any_batch(targets), *arguments)
+            self._gradients = _compile(
+                self._differentiate, _any_batch(inputs), _any_batch(targets), *arguments
+            )
         of_inputs, update = self._gradients(_tensors(inputs), _tensors(targets), *arguments)
         return {name: np.asarray(tensor) for name, tensor in of_inputs.items()}, np.asarray(update)
 
@@ -107,7 +119,9 @@ class TrainingReplica(Replica):
         """Take the sum of every worker's update."""
         self._apply(_tensors({"": update})[""], tf.constant(self._rate * rate_scale))
 
-    def _differentiate(self, inputs: dict[str, Any], targets: dict[str, Any], total_rows: Any, place: Any) -> Any:
+    def _differentiate(
+        self, inputs: dict[str, Any], targets: dict[str, Any], total_rows: Any, place: Any
+    ) -> Any:
         # Randomness is a function of seed, step and rank, so a checkpoint need not store it.
         for number, state in enumerate(self._random_states):
             key = place + tf.constant([0, number << 16], tf.int64)
@@ -121,7 +135,9 @@ class TrainingReplica(Replica):
             tape.watch(learned)
             outputs = self.model(inputs, training=True)[0]
             share = tf.cast(tf.shape(outputs)[0], tf.float32) / total_rows
-            loss = self._loss(outputs, targets) / total_rows + share * sum(map(tf.reduce_sum, self.model.losses))
+            loss = self._loss(outputs, targets) / total_rows + share * sum(
+                map(tf.reduce_sum, self.model.losses)
+            )
         of_inputs, of_weights = tape.gradient(
             loss,
             [learned, [v.value for v in self.model.trainable_variables]],
@@ -137,7 +153,9 @@ class TrainingReplica(Replica):
         trainable = self.model.trainable_variables
         pieces = [
             tf.reshape(piece, variable.shape)
-            for piece, variable in zip(tf.split(update, [*self._sizes, 1]), [*trainable, *self._statistics], strict=False)
+            for piece, variable in zip(
+                tf.split(update, [*self._sizes, 1]), [*trainable, *self._statistics], strict=False
+            )
         ]
         self._optimizer.learning_rate.assign(rate)
         self._optimizer.apply(pieces[: len(trainable)], trainable)
@@ -156,5 +174,3 @@ def _named(prefix: str, variables: Sequence[Any]) -> dict[str, Any]:
         named[f"{prefix}/{variable.path}:{seen[variable.path]}"] = variable
         seen[variable.path] += 1
     return named
-
-

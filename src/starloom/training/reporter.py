@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from starloom.spec.work import Progress
 
@@ -15,6 +15,12 @@ log = logging.getLogger(__name__)
 
 _PULSE_SECONDS = 0.25
 _LOG_SECONDS = 10.0
+
+
+def log_to(stream: IO[str]) -> None:
+    log.addHandler(logging.StreamHandler(stream))
+    log.setLevel(logging.INFO)
+    log.propagate = False
 
 
 class Pace:
@@ -57,7 +63,11 @@ class Reporter:
         now = time.monotonic()
         speed = (done - self._phase_start) / (now - self._phase_began)
         progress = Progress(
-            phase=self._progress.phase, total=self._progress.total, done=done, loss=loss, samples_per_second=speed
+            phase=self._progress.phase,
+            total=self._progress.total,
+            done=done,
+            loss=loss,
+            samples_per_second=speed,
         )
         self._progress = progress
         self.pulse()

@@ -34,7 +34,9 @@ class Source:
         with ThreadPoolExecutor(8) as pool:
             mine = list(chain.from_iterable(pool.map(scan, range(team.rank, len(files), team.size))))
         everyone = sorted(chain.from_iterable(team.gather(mine)), key=lambda pair: pair[0])
-        self._blocks: list[tuple[File, Block]] = [(files[number], Block(*block)) for number, block in everyone]
+        self._blocks: list[tuple[File, Block]] = [
+            (files[number], Block(*block)) for number, block in everyone
+        ]
         self.sizes = [block.rows for _, block in self._blocks]
         self.rows = sum(self.sizes)
         if not self.rows:

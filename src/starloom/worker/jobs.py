@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from starloom.feed.decoding import Decoder
+from starloom.spec import locations
 from starloom.spec.access import Credentials
 from starloom.spec.work import Assignment, Evaluate, Export, Predict, Result, Train
 from starloom.storage.blocks import Columns
@@ -20,7 +21,9 @@ from starloom.training.source import Source
 
 
 class Worker:
-    def __init__(self, assignment: Assignment, credentials: Credentials, team: Communicator, reporter: Reporter) -> None:
+    def __init__(
+        self, assignment: Assignment, credentials: Credentials, team: Communicator, reporter: Reporter
+    ) -> None:
         self._assignment, self._spec = assignment, assignment.spec
         self._team, self._reporter = team, reporter
         # Apart, so that the space's keys never open a location that a user named.
@@ -44,14 +47,21 @@ class Worker:
             from starloom.feed.learner import FeedLearner
         assignment, spec = self._assignment, self._spec
         samples = self._source(work.samples, Decoder(spec, "train").columns)
-        validation = self._source(work.validation, Decoder(spec, "evaluate").columns) if work.validation else None
+        validation = (
+            self._source(work.validation, Decoder(spec, "evaluate").columns) if work.validation else None
+        )
         self._reporter.say(f"Training {spec.name} on {samples.rows:,} rows with {self._team.describe()}.")
         self._reporter.begin("loading")
         stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         learner = FeedLearner(spec, samples, validation, self._team, self._reporter)
         checkpointer = Checkpointer(
-            self._own_stores, assignment.folder, assignment.attempt, spec.checkpoints.every, self._team, self._reporter
+            self._own_stores,
+            assignment.folder,
+            assignment.attempt,
+            spec.checkpoints.every,
+            self._team,
+            self._reporter,
         )
         loop = Loop(learner, spec.training, checkpointer, self._reporter, stop)
         return loop.run(assignment.resume, self._base() if assignment.base else None)
@@ -60,6 +70,7 @@ class Worker:
         with _long_import():
             from starloom.feed.scorer import Scorer
         samples = self._source(work.samples, Decoder(self._spec, "evaluate").columns)
+        self._reporter.say(f"Evaluating {work.model} on {samples.rows:,} rows.")
         scorer = Scorer.load(self._spec, self._base(), self._team, self._reporter)
         return Result(samples=samples.rows, metrics=scorer.evaluate(samples))
 
@@ -67,21 +78,26 @@ class Worker:
         with _long_import():
             from starloom.feed.prediction import predict
             from starloom.feed.scorer import Scorer
-        samples = self._source(work.samples, Columns([*Decoder(self._spec, "predict").columns.names, *work.keep]))
+        samples = self._source(
+            work.samples, Columns([*Decoder(self._spec, "predict").columns.names, *work.keep])
+        )
         scorer = Scorer.load(self._spec, self._base(), self._team, self._reporter)
         predict(scorer, samples, work.keep, self._user_stores.at(work.output), work.output)
         return Result(samples=samples.rows, output=work.output)
 
     def _export(self, work: Export) -> Result:
+        folder = locations.join(work.destination, *work.model.split("@"))
         if self._team.rank == 0:
             checkpoint = self._base()
             self._reporter.begin("exporting", len(checkpoint.manifest.parts))
-            for done, _ in enumerate(checkpoint.copy(self._user_stores.at(work.destination), work.destination), 1):
+            for done, _ in enumerate(checkpoint.copy(self._user_stores.at(folder), folder), 1):
                 self._reporter.advance(done)
-        return Result(output=work.destination)
+        return Result(output=folder)
 
     def _source(self, snapshot: str, columns: Columns) -> Source:
-        return Source(self._assignment.snapshots[snapshot], self._user_stores, columns, self._team, self._reporter)
+        return Source(
+            self._assignment.snapshots[snapshot], self._user_stores, columns, self._team, self._reporter
+        )
 
     def _base(self) -> Checkpoint:
         ref = self._assignment.base

@@ -101,7 +101,9 @@ class Launcher:
                     errors="replace",
                 )
                 self._workers.append(worker)
-                self._relays.append(threading.Thread(target=self._relay, args=(rank, worker.stdout), daemon=True))
+                self._relays.append(
+                    threading.Thread(target=self._relay, args=(rank, worker.stdout), daemon=True)
+                )
                 self._relays[-1].start()
 
     def _relay(self, rank: int, output: IO[str]) -> None:
@@ -161,7 +163,9 @@ class Launcher:
             causes.append(Failure(cause="stopped", message="Stopped on request."))
         for rank, (worker, path) in enumerate(zip(self._workers, paths, strict=True)):
             if worker.returncode is not None and path not in outcomes:
-                causes.append(Failure(cause="crash", message=f"Worker {rank} {_describe_exit(worker.returncode)}."))
+                causes.append(
+                    Failure(cause="crash", message=f"Worker {rank} {_describe_exit(worker.returncode)}.")
+                )
         return Outcome(failure=[*causes, *failures][0])
 
     def _report_stall(self, seconds: float) -> Outcome:
@@ -182,6 +186,13 @@ def _describe_exit(code: int) -> str:
         return f"exited with code {code}"
     hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
     return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
+
+
+def run_here(assignment: Assignment, credentials: Credentials, scratch: Path, log: IO[str]) -> Outcome:
+    """Run an assignment without a server, and wait for it."""
+    folder = AttemptFolder(scratch)
+    folder.prepare(assignment, credentials)
+    return Launcher(folder, log).run()
 
 
 def main() -> None:

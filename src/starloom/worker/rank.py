@@ -2,7 +2,6 @@
 
 import ctypes
 import faulthandler
-import logging
 import os
 import signal
 import socket
@@ -18,7 +17,7 @@ from starloom.spec.access import Credentials
 from starloom.spec.attempt_folder import AttemptFolder
 from starloom.spec.work import Assignment, Failure, Outcome, Progress
 from starloom.training.communicator import connect
-from starloom.training.reporter import Reporter
+from starloom.training.reporter import Reporter, log_to
 from starloom.worker.jobs import Worker
 
 _PR_SET_PDEATHSIG = 1
@@ -30,7 +29,7 @@ def main() -> None:
     _die_with(launcher)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, folder.stack_of(rank).open("w"))
-    log_to_stdout()
+    log_to(sys.stdout)
     try:
         outcome = _work(folder, rank, socket.socket(fileno=rendezvous))
     except Exception as error:
@@ -38,13 +37,6 @@ def main() -> None:
     write_private(folder.outcome_of(rank), outcome.model_dump_json())
     # Threads of Horovod, Arrow or the user's code could keep an orderly exit waiting.
     os._exit(1 if outcome.failure else 0)
-
-
-def log_to_stdout() -> None:
-    logger = logging.getLogger("starloom")
-    logger.addHandler(logging.StreamHandler(sys.stdout))
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
 
 
 def _die_with(launcher: int) -> None:

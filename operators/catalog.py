@@ -1,0 +1,91 @@
+"""Operators that only make an entry in the catalog, and so have nothing to wait for."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from airflow.sdk import Asset, Context, XComArg
+from airflow.sdk.exceptions import AirflowFailException
+
+from starloom.operators.base import Location, StarloomOperator, checked_location, no_retry_on_bad_input
+from starloom.operators.hook import StarloomHook, s3_access
+from starloom.spec.gate import Gate
+
+
+def model_asset(name: str) -> Asset:
+    """Gets an event for each published version. Schedule a DAG on it to follow a model."""
+    return Asset(name=f"starloom:{name}", uri=f"starloom://models/{name}", group="model")
+
+
+class PinSamplesOperator(StarloomOperator):
+    """Record which files some locations hold now, and return the snapshot's id.
+
+    Samples that are not there yet fail the task in the ordinary way, so its retries wait for them.
+    """
+
+    template_fields: Sequence[str] = ("samples",)
+
+    def __init__(self, *, samples: Location | XComArg | Sequence[Location], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        several = isinstance(samples, list | tuple)
+        self.samples: Any = list(map(checked_location, samples)) if several else checked_location(samples)  # type: ignore[arg-type]
+
+    def execute(self, context: Context) -> str:
+        given = [self.samples] if isinstance(self.samples, str) else self.samples
+        with no_retry_on_bad_input():
+            places = [self.locate(location, context) for location in given]
+            client, access = StarloomHook(self.conn_id).get_conn(), s3_access(self.aws_conn_id)
+        snapshot = client.pin(places, access)
+        self.log.info("Pinned %s as snapshot %s.", ", ".join(places), snapshot)
+        return snapshot
+
+
+class PublishOperator(StarloomOperator):
+    """Publish a version if its metrics pass, and emit an event on the model's asset.
+
+    A version that does not pass fails the task, without retries.
+
+    :param name: the model's name, which names the asset when the DAG is parsed.
+    :param model: the version, such as "news-ctr@3".
+    :param publish_if: conditions such as `{"auc": ">= 0.7"}`.
+    :param evaluation: an evaluation job whose metrics are judged, in place of training's own.
+    """
+
+    template_fields: Sequence[str] = ("model", "evaluation")
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        model: str | XComArg,
+        publish_if: Mapping[str, str] | None = None,
+        evaluation: int | XComArg | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.asset = model_asset(name)
+        super().__init__(outlets=[self.asset, *kwargs.pop("outlets", [])], **kwargs)
+        self.name, self.publish_if = name, dict(publish_if or {})
+        self.model: Any = model
+        self.evaluation: Any = evaluation
+        Gate(self.publish_if)
+
+    def execute(self, context: Context) -> str:
+        if self.model.partition("@")[0] != self.name:
+            raise AirflowFailException(f'{self.model} is not a version of "{self.name}".')
+        with no_retry_on_bad_input():
+            verdict = (
+                StarloomHook(self.conn_id).get_conn().publish(self.model, self.publish_if, self.evaluation)
+            )
+        version = verdict.version
+        if verdict.objections:
+            raise AirflowFailException(
+                f"{version.model} does not pass its gate: {'; '.join(verdict.objections)}."
+            )
+        self.log.info(
+            "Published %s%s.", version.model, "" if version.served else ", but one with newer data is served"
+        )
+        context["outlet_events"][self.asset].extra = {
+            "model": version.model,
+            "metrics": dict(verdict.metrics),
+            "served": version.served,
+        }
+        return version.model

@@ -1,0 +1,102 @@
+"""Whole DAGs in one call."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from airflow.sdk import DAG, CronDataIntervalTimetable, DeltaDataIntervalTimetable, XComArg
+
+from starloom.errors import SpecError
+from starloom.operators.base import Location
+from starloom.operators.catalog import PinSamplesOperator, PublishOperator
+from starloom.operators.hook import StarloomHook
+from starloom.operators.jobs import EvaluateOperator, ExportCheckpointOperator, TrainOperator
+from starloom.spec.gate import Gate
+from starloom.spec.loading import SpecSource, load_spec
+
+Locations = Location | Sequence[Location]
+
+
+def batch_offline(
+    dag_id: str,
+    *,
+    spec: SpecSource,
+    samples: Locations | None = None,
+    validation: Locations | None = None,
+    holdout: Locations | None = None,
+    publish_if: Mapping[str, str] | None = None,
+    export_to: Location | None = None,
+    conn_id: str = StarloomHook.default_conn_name,
+    aws_conn_id: str | None = None,
+    **dag_arguments: Any,
+) -> DAG:
+    """Each run trains a model afresh on its own samples, and publishes it if it passes the gate.
+
+    Locations may hold `{start:%Y-%m-%d}` and `{end:...}`, from the run's interval in the DAG's zone.
+
+    :param spec: a YAML file, relative to the calling file, or a mapping.
+    :param samples: in place of the spec's `data.train`; `validation` likewise.
+    :param holdout: what the gate judges on. By default the validation samples.
+    :param publish_if: conditions such as `{"auc": ">= 0.7"}`.
+    :param export_to: a folder that gets a copy of each version's checkpoint.
+    :param dag_arguments: for `DAG`. Its `default_args` reach every task.
+    """
+    dag_file = inspect.stack(0)[1].filename
+    loaded = load_spec(spec, Path(dag_file).parent)
+    samples, validation = samples or loaded.spec.data.train, validation or loaded.spec.data.validation
+    if not samples:
+        raise SpecError("samples: say where they are, here or as the spec's data.train.")
+    if publish_if and not (validation or holdout):
+        raise SpecError("publish_if: a gate needs `validation` or `holdout` samples to judge on.")
+    Gate(publish_if or {}).check_metrics(loaded.spec)
+
+    with _dag(dag_id, dag_file, dag_arguments) as dag:
+        shared: dict[str, Any] = {"conn_id": conn_id, "aws_conn_id": aws_conn_id}
+        pinned = {
+            name: PinSamplesOperator(task_id=f"pin_{name}", samples=places, **shared).output
+            for name, places in {"samples": samples, "validation": validation, "holdout": holdout}.items()
+            if places
+        }
+        train = TrainOperator(
+            task_id="train",
+            spec=loaded,
+            samples=pinned["samples"],
+            validation=pinned.get("validation"),
+            **shared,
+        )
+        model, evaluation = XComArg(train, "model"), None
+        if (judged_on := pinned.get("holdout", pinned.get("validation"))) is not None:
+            workers = loaded.spec.resources.workers
+            evaluate = EvaluateOperator(
+                task_id="evaluate", model=model, samples=judged_on, workers=workers, **shared
+            )
+            evaluation = XComArg(evaluate, "job")
+        publish = PublishOperator(
+            task_id="publish",
+            name=loaded.spec.name,
+            model=model,
+            publish_if=publish_if,
+            evaluation=evaluation,
+            **shared,
+        )
+        if export_to:
+            # Before publishing, so that whoever follows the asset finds the copy there.
+            (
+                ExportCheckpointOperator(task_id="export", model=model, destination=export_to, **shared)
+                >> publish
+            )
+    return dag
+
+
+def _dag(dag_id: str, dag_file: str, arguments: dict[str, Any]) -> DAG:
+    dag = DAG(dag_id, **arguments)
+    # Airflow 3 gives a plain cron or timedelta schedule an empty data interval.
+    schedule = arguments.get("schedule")
+    if isinstance(schedule, timedelta):
+        dag.timetable = DeltaDataIntervalTimetable(schedule)
+    elif isinstance(schedule, str) and schedule not in ("@once", "@continuous"):
+        dag.timetable = CronDataIntervalTimetable(schedule, dag.timezone)
+    dag.fileloc = dag_file
+    return dag

@@ -1,0 +1,71 @@
+"""Waiting for a job in Airflow's triggerer, and copying its log into the task's."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from airflow.sdk import BaseHook
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from starloom.client import Client
+from starloom.errors import NotFoundError
+from starloom.operators.hook import client_for
+
+_POLL_SECONDS = 1.0
+#: Workers go on without the server, so a task waits this long for it before it gives up its try.
+_SILENCE_SECONDS = 1800
+
+
+class JobTrigger(BaseTrigger):
+    def __init__(self, job_id: int, key: str, conn_id: str | None) -> None:
+        super().__init__()
+        self.job_id, self.key, self.conn_id = job_id, key, conn_id
+        self._client: Client | None = None
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        arguments = {"job_id": self.job_id, "key": self.key, "conn_id": self.conn_id}
+        return f"{__name__}.{type(self).__name__}", arguments
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        cursor, status, heard = "0-0", None, time.monotonic()
+        while True:
+            try:
+                client = await self._connect()
+                job = await asyncio.to_thread(client.claim, self.job_id)
+                if job.key != self.key:
+                    raise NotFoundError(f"Job {self.job_id} is another task's.")
+                page = await asyncio.to_thread(client.log, self.job_id, cursor)
+            except NotFoundError as error:
+                advice = (
+                    "Tasks and the triggerer must reach the same server: set the starloom_default connection."
+                )
+                yield TriggerEvent({"error": f"{error} {advice}"})
+                return
+            except Exception as error:
+                self._client = None
+                self.log.warning("Job %d cannot be reached for now: %s", self.job_id, error)
+                if time.monotonic() - heard > _SILENCE_SECONDS:
+                    yield TriggerEvent({"error": str(error)})
+                    return
+                await asyncio.sleep(5 * _POLL_SECONDS)
+                continue
+            cursor, heard = page.cursor, time.monotonic()
+            for line in page.lines:
+                self.log.info("%s", line)
+            if not job.is_active:
+                yield TriggerEvent({"job": job.model_dump_json()})
+                return
+            if status != (status := (job.state, job.reason)):
+                self.log.info("Job %d is %s. %s", job.id, job.state, job.reason or "")
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def on_kill(self) -> None:
+        """Airflow also calls this on a healthy task that moves to another triggerer, so it only hints."""
+        client = await self._connect()
+        await asyncio.to_thread(client.release, self.job_id)
+
+    async def _connect(self) -> Client:
+        if self._client is None:
+            self._client = client_for(await BaseHook.aget_connection(self.conn_id) if self.conn_id else None)
+        return self._client

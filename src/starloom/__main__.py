@@ -1,0 +1,3 @@
+from starloom.cli.main import main
+
+main()

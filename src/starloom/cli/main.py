@@ -1,0 +1,92 @@
+"""The `starloom` command, and its commands that have no subcommands."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from starloom import __version__
+from starloom.cli import demo, doctor, horovod_build, jobs, models, server, up
+from starloom.cli.following import finish
+from starloom.cli.output import AsJson, err
+from starloom.client import Client
+from starloom.errors import StarloomError
+from starloom.spec import locations
+from starloom.spec.job import Resources
+from starloom.spec.work import Predict
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+Detach = Annotated[bool, typer.Option("--detach", help="Start the job and leave it running.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def starloom(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train feed models on Horovod workers, from Airflow or from here."""
+
+
+@app.command()
+def train(
+    spec: Annotated[Path, typer.Argument(help="A YAML file.")],
+    detach: Detach = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train a new version of a model."""
+    client = Client()
+    finish(client, client.train(spec), as_json=as_json, detach=detach)
+
+
+@app.command()
+def predict(
+    model: models.Reference,
+    samples: models.Samples,
+    output: Annotated[str, typer.Option("--output", "-o", help="The Parquet file to write.")],
+    keep: Annotated[list[str] | None, typer.Option(help="Columns to copy. Repeat it, or use commas.")] = None,
+    workers: models.Workers = 1,
+    detach: Detach = False,
+    as_json: AsJson = False,
+) -> None:
+    """Score rows, in the order of the input."""
+    client = Client()
+    columns = [name.strip() for names in keep or [] for name in names.split(",")]
+    work = Predict(
+        model=model, samples=client.pin(samples), output=locations.resolve(output, Path()), keep=columns
+    )
+    finish(client, client.start(work, Resources(workers=workers)), as_json=as_json, detach=detach)
+
+
+@app.command()
+def install_horovod() -> None:
+    """Build Horovod for the installed TensorFlow, and install it."""
+    horovod_build.ensure_installed(err)
+
+
+app.command()(demo.demo)
+app.command()(up.up)
+app.command()(doctor.doctor)
+app.add_typer(jobs.app, name="jobs")
+app.add_typer(models.app, name="models")
+app.add_typer(server.spaces, name="spaces")
+app.add_typer(server.app, name="server")
+
+
+def main() -> None:
+    try:
+        app()
+    except StarloomError as error:
+        if "--json" in sys.argv:
+            print(json.dumps({"error": str(error)}))
+        err.print(f"Error: {error}", style="red")
+        sys.exit(1)

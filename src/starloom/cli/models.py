@@ -1,0 +1,93 @@
+"""`starloom models`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from starloom.cli.following import finish
+from starloom.cli.jobs import Limit
+from starloom.cli.output import AsJson, show, show_table
+from starloom.client import Client
+from starloom.spec import locations
+from starloom.spec.api import VersionView
+from starloom.spec.job import Resources
+from starloom.spec.work import Evaluate, Export
+
+app = typer.Typer(help="List, inspect, evaluate, publish and export model versions.")
+
+Reference = Annotated[
+    str, typer.Argument(metavar="MODEL", help="NAME@NUMBER, NAME@latest, or NAME for the served one.")
+]
+Samples = Annotated[
+    list[str], typer.Argument(metavar="INPUT...", help="Files, folders or globs, here or in S3.")
+]
+Workers = Annotated[int, typer.Option(min=1, max=1024, help="How many workers share the tables.")]
+
+
+@app.callback(invoke_without_command=True)
+def by_default(context: typer.Context, as_json: AsJson = False) -> None:
+    if context.invoked_subcommand is None:
+        list_versions(as_json=as_json)
+
+
+@app.command("list")
+def list_versions(
+    name: Annotated[str | None, typer.Argument()] = None, limit: Limit = 50, as_json: AsJson = False
+) -> None:
+    """List versions, the newest first."""
+    versions = Client().versions(name, limit=limit)
+    if as_json:
+        show({"models": [version.model_dump(mode="json") for version in versions]}, as_json)
+    else:
+        rows = ((v.model, _status(v), v.metrics.get("auc"), v.samples, v.parent, v.created) for v in versions)
+        show_table(["model", "status", "auc", "samples", "parent", "created"], rows)
+
+
+@app.command("show")
+def show_version(model: Reference, as_json: AsJson = False) -> None:
+    """Show a version, and the exact files that it saw."""
+    client = Client()
+    version = client.version(model)
+    snapshots = {"files": version.train, "validation_files": version.validation}
+    files = {
+        name: [file.url for file in client.snapshot(id_).files] for name, id_ in snapshots.items() if id_
+    }
+    fields = (
+        version.model_dump(mode="json")
+        if as_json
+        else version.model_dump(exclude={"spec", "train", "validation"})
+    )
+    show(fields | files, as_json)
+
+
+@app.command()
+def evaluate(model: Reference, samples: Samples, workers: Workers = 1, as_json: AsJson = False) -> None:
+    """Measure a version on labelled rows."""
+    client = Client()
+    work = Evaluate(model=model, samples=client.pin(samples))
+    finish(client, client.start(work, Resources(workers=workers)), as_json=as_json)
+
+
+@app.command()
+def publish(model: Reference, as_json: AsJson = False) -> None:
+    """Publish a version, without a gate."""
+    version = Client().publish(model).version
+    show({"model": version.model, "status": _status(version)}, as_json)
+
+
+@app.command()
+def export(model: Reference, destination: str, as_json: AsJson = False) -> None:
+    """Copy a version's checkpoint to DESTINATION/NAME/NUMBER, checking every hash."""
+    client = Client()
+    finish(
+        client,
+        client.start(Export(model=model, destination=locations.resolve(destination, Path()))),
+        as_json=as_json,
+    )
+
+
+def _status(version: VersionView) -> str:
+    if version.published:
+        return "served" if version.served else "published"
+    return "refused" if version.refusal else "unpublished"

@@ -1,0 +1,65 @@
+"""Replaying a job on this machine, with the caller's own credentials, into a scratch folder."""
+
+import os
+import pdb
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+from starloom.cli.output import err
+from starloom.errors import StarloomError
+from starloom.home import home
+from starloom.spec import code
+from starloom.spec.access import Credentials, S3Access
+from starloom.spec.work import Assignment, Export, Predict, Result
+from starloom.worker.launcher import run_here, worker_environment
+
+
+def replay(original: Assignment, *, from_start: bool, debug: bool) -> dict[str, object]:
+    (replays := home() / "replays").mkdir(exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=f"job-{original.job}-", dir=replays))
+    work = original.work
+    if isinstance(work, Predict):
+        work = work.model_copy(update={"output": str(scratch / "scores.parquet")})
+    elif isinstance(work, Export):
+        work = work.model_copy(update={"destination": str(scratch / "export")})
+    changes = {
+        "work": work,
+        "folder": str(scratch / "store"),
+        "resume": [] if from_start else original.resume,
+    }
+    assignment = original.model_copy(update=changes)
+    access = S3Access.from_environment()
+    credentials = Credentials(user=access, stores={"s3://": access})
+    err.print(f"Replaying job {original.job} in {scratch}")
+    if debug:
+        result: Result | None = _run_in_this_process(assignment, credentials, scratch)
+    else:
+        outcome = run_here(assignment, credentials, scratch / "attempt", sys.stderr)
+        if outcome.failure:
+            raise StarloomError(f"The replay failed: {outcome.failure.message}")
+        result = outcome.result
+    assert result
+    return {"job": original.job, "folder": str(scratch)} | result.model_dump(exclude_none=True)
+
+
+def _run_in_this_process(assignment: Assignment, credentials: Credentials, scratch: Path) -> Result:
+    os.environ.update(worker_environment(assignment))
+    code.unpack(assignment.code, scratch / "code")
+    sys.path.insert(0, str(scratch / "code"))
+
+    from starloom.training.communicator import Communicator
+    from starloom.training.replica import run_eagerly
+    from starloom.training.reporter import Reporter, log_to
+    from starloom.worker.jobs import Worker
+
+    run_eagerly()
+    log_to(sys.stderr)
+    try:
+        return Worker(assignment, credentials, Communicator(), Reporter(0, lambda _: None)).run()
+    except Exception as error:
+        if sys.stdin.isatty():
+            traceback.print_exc()
+            pdb.post_mortem(error.__traceback__)
+        raise

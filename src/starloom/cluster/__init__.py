@@ -1,0 +1,1 @@
+"""Deciding which jobs run, and the backends that run them."""

@@ -1,0 +1,1 @@
+"""The server: the catalog, its HTTP API and the controller."""

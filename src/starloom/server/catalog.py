@@ -1,0 +1,83 @@
+"""Opening the catalog, and keeping secrets in it."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from cryptography.fernet import Fernet, InvalidToken
+from pydantic import BaseModel
+from sqlalchemy import URL, Connection, create_engine, event
+from sqlalchemy.orm import Session, sessionmaker
+
+from starloom.errors import StarloomError
+from starloom.home import write_private
+from starloom.server.tables import StoreRow
+from starloom.spec.access import REVEAL, S3Access
+from starloom.storage.store import Store
+from starloom.storage.stores import Stores
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class Catalog:
+    def __init__(self, folder: Path) -> None:
+        """Open the catalog in a folder, creating it or bringing it up to date."""
+        self._key_file = folder / "catalog.key"
+        if not self._key_file.exists():
+            write_private(self._key_file, Fernet.generate_key().decode())
+        self._fernet = Fernet(self._key_file.read_bytes())
+        self._stores: dict[bytes | None, Stores] = {}
+        database = folder / "catalog.db"
+        database.touch(0o600)
+        self.engine = create_engine(
+            URL.create("sqlite", database=str(database)), connect_args={"timeout": 60}
+        )
+        event.listen(self.engine, "connect", _configure_sqlite)
+        event.listen(self.engine, "begin", _begin_writing)
+        self._sessions = sessionmaker(self.engine, expire_on_commit=False)
+        self._migrate()
+
+    def transaction(self) -> AbstractContextManager[Session]:
+        """Transactions run one at a time, so none may wait for a store or for Airflow."""
+        return self._sessions.begin()
+
+    def seal(self, secret: BaseModel) -> bytes:
+        return self._fernet.encrypt(secret.model_dump_json(context=REVEAL).encode())
+
+    def unseal(self, schema: type[M], sealed: bytes | None) -> M:
+        try:
+            return schema.model_validate_json(self._fernet.decrypt(sealed) if sealed else "{}")
+        except InvalidToken:
+            raise StarloomError(
+                f"{self._key_file} does not open the stored credentials. Restore it, or set them again."
+            ) from None
+
+    def open_store(self, row: StoreRow) -> Store:
+        if row.sealed_access not in self._stores:
+            self._stores[row.sealed_access] = Stores(self.unseal(S3Access, row.sealed_access), patient=False)
+        return self._stores[row.sealed_access].at(f"{row.url}/")
+
+    def _migrate(self) -> None:
+        config = Config()
+        config.set_main_option("script_location", "starloom.server:migrations")
+        with self.engine.begin() as connection:
+            config.attributes["connection"] = connection
+            try:
+                command.upgrade(config, "head")
+            except CommandError as error:
+                raise StarloomError(
+                    f"A newer Starloom has used this catalog. Upgrade this one. ({error})"
+                ) from None
+
+
+def _configure_sqlite(connection: Any, _record: Any) -> None:
+    connection.isolation_level = None  # we say BEGIN ourselves
+    for pragma in ("journal_mode = WAL", "foreign_keys = ON", "secure_delete = ON"):
+        connection.execute(f"PRAGMA {pragma}")
+
+
+def _begin_writing(connection: Connection) -> None:
+    connection.exec_driver_sql("BEGIN IMMEDIATE")

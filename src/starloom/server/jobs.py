@@ -1,0 +1,94 @@
+"""Jobs in the catalog: finding, stopping and describing them, and what their workers are told."""
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from starloom.cluster.backend import Backend
+from starloom.errors import NotFoundError
+from starloom.server import retention
+from starloom.server.catalog import Catalog
+from starloom.server.tables import Airflow, Job, SnapshotRow, now
+from starloom.spec.access import Credentials, S3Access
+from starloom.spec.api import ACTIVE_STATES, AttemptView, JobState, JobView, LogPage, TaskOwner
+from starloom.spec.work import Assignment, Failure, Train, snapshot_ids
+
+
+def find(session: Session, job_id: int) -> Job:
+    if job := session.get(Job, job_id):
+        return job
+    raise NotFoundError(f"There is no job {job_id}.")
+
+
+def active(session: Session) -> list[Job]:
+    return list(session.scalars(select(Job).where(Job.state.in_(ACTIVE_STATES)).order_by(Job.id)))
+
+
+def stop(job: Job, why: Failure) -> None:
+    """Cancel a job. One that has workers stays active until the controller has seen them go."""
+    if job.is_active and job.failure is None:
+        job.failure = why
+        if job.state == "queued":
+            end(job, "cancelled")
+
+
+def end(job: Job, state: JobState) -> None:
+    job.state, job.ended, job.sealed_access, job.waiting_for = state, now(), None, None
+    retention.expire(job)
+
+
+def assignment(session: Session, job: Job, attempt: int) -> Assignment:
+    return Assignment(
+        job=job.id,
+        attempt=attempt,
+        work=job.work,
+        spec=job.spec,
+        resources=job.resources,
+        code=job.origin.code,
+        snapshots={id_: session.get_one(SnapshotRow, id_).content for id_ in snapshot_ids(job.work)},
+        folder=job.folder,
+        base=job.base.version.checkpoint if job.base and job.base.version else None,
+        resume=[job.ref(row.path, row.sha256) for row in reversed(job.checkpoints) if not row.expired],
+    )
+
+
+def credentials(catalog: Catalog, job: Job) -> Credentials:
+    stores = [job.store, *([job.base.store] if job.base else [])]
+    return Credentials(
+        user=catalog.unseal(S3Access, job.sealed_access),
+        stores={store.url: catalog.unseal(S3Access, store.sealed_access) for store in stores},
+    )
+
+
+def view(session: Session, job: Job, backend: Backend) -> JobView:
+    has_workers = job.state in ("starting", "running")
+    return JobView(
+        id=job.id,
+        key=job.key,
+        kind=job.work.kind,
+        subject=job.work.spec.name if isinstance(job.work, Train) else job.work.model,
+        owner=job.owner,
+        owner_is_watched=isinstance(job.owner, TaskOwner) and bool(session.get(Airflow, job.owner.airflow)),
+        state=job.state,
+        reason=f"Stopping: {job.failure.message}" if has_workers and job.failure else job.waiting_for,
+        workers=job.resources.workers,
+        created=job.created,
+        ended=job.ended,
+        attempts=[AttemptView.model_validate(attempt, from_attributes=True) for attempt in job.attempts],
+        progress=backend.observe(job.attempts[-1].name).progress if has_workers else None,
+        result=job.result,
+        failure=None if job.is_active else job.failure,
+        model=job.version.label if job.version else None,
+    )
+
+
+def read_log(job: Job, backend: Backend, cursor: str) -> LogPage:
+    """The next lines of all attempts in turn. A cursor is an attempt's place and an offset in its log."""
+    place, offset = map(int, cursor.split("-"))
+    if place >= len(job.attempts):
+        return LogPage(lines=[], cursor=cursor)
+    attempt = job.attempts[place]
+    lines, offset = backend.read_log(attempt.name, offset)
+    if lines or attempt.ended is None:
+        return LogPage(lines=lines, cursor=f"{place}-{offset}")
+    ending = "ended: " + attempt.failure.message.partition("\n")[0] if attempt.failure else "succeeded."
+    return LogPage(lines=[f"Attempt {attempt.number} of job {job.id} {ending}"], cursor=f"{place + 1}-0")

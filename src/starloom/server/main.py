@@ -1,0 +1,152 @@
+"""Running the server of a home: the API, the controller and its slower chores."""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+import uvicorn
+from filelock import FileLock, Timeout
+from pydantic import Field, SecretStr
+
+from starloom.cluster.local import LocalBackend
+from starloom.errors import StarloomError
+from starloom.home import SERVER_FILE, SERVER_LOCK, home, write_private
+from starloom.server import api, retention
+from starloom.server.app import create_app
+from starloom.server.catalog import Catalog
+from starloom.server.controller import Controller
+from starloom.server.owners import OwnerWatch
+from starloom.spec.access import REVEAL, S3_VARIABLES
+from starloom.spec.api import LocalServer
+from starloom.spec.schema import Record, Seconds, validate
+
+log = logging.getLogger(__name__)
+
+_BUSY_TICK_SECONDS, _IDLE_TICK_SECONDS, _CHORE_SECONDS = 0.2, 1.0, 3.0
+
+
+class Settings(Record):
+    """Read from the variables of these names, in capitals, after STARLOOM_."""
+
+    max_jobs: int = Field(default=2, ge=1)
+    idle_exit: Seconds = 600.0
+    delete_after: Seconds = 60.0
+
+
+class Server:
+    def __init__(self, settings: Settings, *, exit_when_idle: bool) -> None:
+        self._settings, self._exit_when_idle = settings, exit_when_idle
+        self._home = home()
+        self._catalog = Catalog(self._home)
+        self._controller = Controller(self._catalog, LocalBackend(self._home / "attempts", settings.max_jobs))
+        self._wake = threading.Event()
+        self._last_needed = time.monotonic()
+
+    def run(self, listener: socket.socket, token: str) -> None:
+        catalog = self._catalog
+        routers = [
+            api.job_routes(catalog, self._controller.backend, self._wake.set),
+            api.model_routes(catalog),
+            api.settings_routes(catalog),
+        ]
+        http = uvicorn.Server(uvicorn.Config(create_app(routers, token, self._note_use), log_level="warning"))
+        serving = threading.Thread(target=http.run, args=([listener],), daemon=True)
+        serving.start()
+        _repeat(OwnerWatch(catalog).check)
+        _repeat(lambda: retention.sweep(catalog, timedelta(seconds=self._settings.delete_after)))
+        self._control()
+        http.should_exit = True
+        serving.join(5)
+
+    def drain(self) -> None:
+        """Have running jobs save their place and queue again, and then exit."""
+        self._controller.draining = True
+
+    def _note_use(self) -> None:
+        self._last_needed = time.monotonic()
+
+    def _control(self) -> None:
+        # A home that was deleted takes its server with it.
+        while (self._home / SERVER_FILE).exists():
+            self._wake.clear()
+            draining, busy = self._controller.draining, True
+            try:
+                busy = bool(self._controller.tick())
+            except Exception:
+                log.exception("The controller's pass failed.")
+            if busy:
+                self._note_use()
+            elif draining or (
+                self._exit_when_idle and time.monotonic() - self._last_needed > self._settings.idle_exit
+            ):
+                return
+            self._wake.wait(_BUSY_TICK_SECONDS if busy else _IDLE_TICK_SECONDS)
+
+
+def _repeat(chore: Callable[[], None]) -> None:
+    """Chores wait on Airflow and on stores, so each has a thread and holds up nothing else."""
+
+    def forever() -> None:
+        while True:
+            try:
+                chore()
+            except Exception:
+                log.exception("A chore failed, and will be tried again.")
+            time.sleep(_CHORE_SECONDS)
+
+    threading.Thread(target=forever, daemon=True).start()
+
+
+def serve(host: str = "127.0.0.1", port: int = 0, *, exit_when_idle: bool = False) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("starloom").setLevel(logging.INFO)
+    given = {name: os.environ.get(f"STARLOOM_{name.upper()}") for name in Settings.model_fields}
+    settings = validate(
+        Settings, {name: value for name, value in given.items() if value}, "STARLOOM_ variables"
+    )
+    token = os.environ.get("STARLOOM_TOKEN") or secrets.token_urlsafe(32)
+    # Workers do not get these, so the server must not come to depend on them either.
+    for names in S3_VARIABLES.values():
+        for name in names:
+            os.environ.pop(name, None)
+    address_file = home() / SERVER_FILE
+    try:
+        with FileLock(home() / SERVER_LOCK, timeout=2):
+            address_file.unlink(missing_ok=True)
+            server = Server(settings, exit_when_idle=exit_when_idle)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: server.drain())
+            with _listen(host, port) as listener:
+                url = f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{listener.getsockname()[1]}"
+                address = LocalServer(url=url, token=SecretStr(token), pid=os.getpid())
+                write_private(address_file, address.model_dump_json(context=REVEAL))
+                log.info("Listening at %s. The token is in %s.", url, address_file)
+                server.run(listener, token)
+                address_file.unlink(missing_ok=True)
+    except Timeout:
+        raise StarloomError(
+            f"A server is already running for {home()}. End it with `starloom server stop`."
+        ) from None
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port))
+    except OSError as error:
+        raise StarloomError(f"The server cannot listen at {host}:{port}: {error.strerror}.") from None
+    # Accepted connections inherit this. Without it, each answer waits 40 ms for a delayed ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+if __name__ == "__main__":
+    try:
+        serve(exit_when_idle=True)
+    except StarloomError as problem:
+        raise SystemExit(str(problem)) from None
