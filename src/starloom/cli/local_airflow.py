@@ -17,6 +17,8 @@ from starloom.home import home, write_private
 #: The user through whom the server asks about tasks.
 WATCHER = "starloom"
 
+_AUTH_MANAGER = "airflow.api_fastapi.auth.managers.simple.simple_auth_manager.SimpleAuthManager"
+
 
 @dataclass
 class LocalAirflow:
@@ -90,7 +92,7 @@ class LocalAirflow:
             "API__BASE_URL": self.url,
             "CORE__EXECUTION_API_SERVER_URL": f"{self.url}/execution/",
             "CORE__EXECUTOR": "LocalExecutor",
-            "CORE__AUTH_MANAGER": "airflow.api_fastapi.auth.managers.simple.simple_auth_manager.SimpleAuthManager",
+            "CORE__AUTH_MANAGER": _AUTH_MANAGER,
             "CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": "false",
             "CORE__SIMPLE_AUTH_MANAGER_USERS": f"admin:admin,{WATCHER}:viewer",
             "CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(self._password_file),

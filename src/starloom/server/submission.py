@@ -66,6 +66,12 @@ def _pin_base(session: Session, work: Work) -> tuple[Work, Version | None]:
     if not isinstance(work, Train):
         base = versions.find(session, work.model)
         if isinstance(work, Predict):
+            if any(
+                file.url == work.output for file in session.get_one(SnapshotRow, work.samples).content.files
+            ):
+                raise SpecError(
+                    f"output: {work.output} is one of the input files. Write the scores to another."
+                )
             columns = [*work.keep, *score_columns(base.job.spec)]
             if twice := {name for name in columns if columns.count(name) > 1}:
                 raise SpecError(f'keep: the output would have two columns named "{min(twice)}".')

@@ -1,5 +1,6 @@
 """The training loop: epochs, steps, checkpoints, early stopping and leaving on request."""
 
+import signal
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -48,11 +49,13 @@ class Loop:
     training: Training
     checkpointer: Checkpointer
     reporter: Reporter
-    stop: threading.Event
+    _stop: threading.Event = field(default_factory=threading.Event)
     _pace: Pace = field(default_factory=Pace)
 
     def run(self, resume: list[CheckpointRef], parent: Checkpoint | None) -> Result:
         position, kept = self._begin(resume, parent)
+        # Until here there was nothing to save, and SIGTERM ended the process at once.
+        signal.signal(signal.SIGTERM, lambda *_: self._stop.set())
         while not position.finished:
             position = self._judge(self._train_epoch(position))
             is_best = position.best.epoch == position.epoch if position.best else position.finished
@@ -90,7 +93,7 @@ class Loop:
         self._pace.resume()
         for rows, batch in reporter.waiting("input", learner.batches(position.epoch, position.offset)):
             # Votes ride with the gradients, so that all workers act on them after the same step.
-            votes = np.array([self.stop.is_set(), checkpointer.is_due(), checkpointer.is_busy()], float)
+            votes = np.array([self._stop.is_set(), checkpointer.is_due(), checkpointer.is_busy()], float)
             loss, (stop, due, busy) = learner.step(batch, position.step + 1, rate_scale, votes)
             position = position.model_copy(
                 update={

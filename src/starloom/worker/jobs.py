@@ -1,8 +1,6 @@
 """What a worker does for each kind of job. TensorFlow is imported only by those that need it."""
 
 import gc
-import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -52,8 +50,6 @@ class Worker:
         )
         self._reporter.say(f"Training {spec.name} on {samples.rows:,} rows with {self._team.describe()}.")
         self._reporter.begin("loading")
-        stop = threading.Event()
-        signal.signal(signal.SIGTERM, lambda *_: stop.set())
         learner = FeedLearner(spec, samples, validation, self._team, self._reporter)
         checkpointer = Checkpointer(
             self._own_stores,
@@ -63,7 +59,7 @@ class Worker:
             self._team,
             self._reporter,
         )
-        loop = Loop(learner, spec.training, checkpointer, self._reporter, stop)
+        loop = Loop(learner, spec.training, checkpointer, self._reporter)
         return loop.run(assignment.resume, self._base() if assignment.base else None)
 
     def _evaluate(self, work: Evaluate) -> Result:

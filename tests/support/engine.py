@@ -1,0 +1,105 @@
+"""Running jobs without a server, and reading what they stored."""
+
+import io
+import queue
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from starloom.spec.access import Credentials, S3Access
+from starloom.spec.loading import load_spec
+from starloom.spec.work import Assignment, Train
+from starloom.storage.checkpoints import Checkpoint, find_manifest
+from starloom.storage.folder import FolderStore
+from starloom.storage.pinning import pin
+from starloom.storage.stores import Stores
+from starloom.training.communicator import Communicator
+from starloom.training.reporter import Reporter
+from starloom.worker.jobs import Worker
+from starloom.worker.launcher import run_here
+
+STORES = Stores(S3Access())
+
+
+def silent():
+    return Reporter(0, lambda _: None)
+
+
+def assign(source, scratch, work=None, samples=None, **fields):
+    """An assignment to train by a spec or, given `work`, to do that on `samples`."""
+    spec = load_spec(source).spec
+    places = {"samples": samples or spec.data.train, "validation": spec.data.validation}
+    snapshots = {name: pin(locations, STORES) for name, locations in places.items() if locations}
+    work = work or Train(
+        spec=spec, samples="samples", validation="validation" if spec.data.validation else None
+    )
+    folder = tempfile.mkdtemp(dir=scratch)
+    return Assignment(
+        job=1,
+        attempt=1,
+        work=work,
+        spec=spec,
+        resources=spec.resources,
+        snapshots=snapshots,
+        folder=folder,
+        **fields,
+    )
+
+
+def run_inline(*arguments, **fields):
+    """With one worker in this process, which is quick once TensorFlow is imported."""
+    return Worker(assign(*arguments, **fields), Credentials(), Communicator(), silent()).run()
+
+
+def launch(source, scratch, *arguments, **fields):
+    """With real worker processes. Gives the outcome."""
+    assignment = assign(source, scratch, *arguments, **fields)
+    return run_here(assignment, Credentials(), Path(tempfile.mkdtemp(dir=scratch)), io.StringIO())
+
+
+def run_workers(*arguments, **fields):
+    outcome = launch(*arguments, **fields)
+    assert outcome.failure is None
+    return outcome.result
+
+
+def state_of(checkpoint):
+    """Every array of a checkpoint, however its rows were shared out."""
+    ref, _ = find_manifest(FolderStore(), getattr(checkpoint, "url", checkpoint))
+    opened, pieces = Checkpoint(FolderStore(), ref), defaultdict(list)
+    for group in {part.group for part in opened.manifest.parts}:
+        for arrays in opened.arrays(group):
+            for name, array in arrays.items():
+                pieces[f"{group}/{name}"].append(np.atleast_1d(array))
+    return {name: np.concatenate(arrays) for name, arrays in pieces.items()}
+
+
+def assert_same_state(first, second, tolerance=0.0):
+    first, second = state_of(first), state_of(second)
+    assert first.keys() == second.keys()
+    for name, array in first.items():
+        if tolerance and array.dtype.kind == "f":
+            np.testing.assert_allclose(second[name], array, rtol=tolerance, atol=tolerance, err_msg=name)
+        else:
+            assert second[name].tobytes() == array.tobytes(), name
+
+
+class _Queues:
+    def __init__(self, rank, queues):
+        self.rank, self.queues = rank, queues
+
+    def alltoall(self, messages):
+        for peer, runs in enumerate(messages):
+            self.queues[self.rank, peer].put(np.concatenate([np.empty(0, np.uint8), *runs]))
+        return [self.queues[peer, self.rank].get(timeout=60) for peer in range(len(messages))]
+
+
+def on_threads(workers, function):
+    """Call `function(team)` as each of several workers, which are threads."""
+    queues = {(a, b): queue.Queue() for a in range(workers) for b in range(workers)}
+    teams = [Communicator(rank, workers, _Queues(rank, queues)) for rank in range(workers)]
+    with ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(function, teams))

@@ -1,0 +1,95 @@
+"""What happens when a DAG is parsed, and one whole run of the example."""
+
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pendulum
+import pytest
+
+from starloom.errors import SpecError
+from tests.support.processes import starloom_json
+from tests.support.samples import spec_for
+
+
+@pytest.fixture(scope="module", autouse=True)
+def airflow_home(isolated, tmp_path_factory):
+    """Airflow reads this when it is first imported, so the tests import it late."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AIRFLOW_HOME", str(tmp_path_factory.mktemp("airflow")))
+        yield
+
+
+def flow(spec=None, **arguments):
+    from starloom.operators.flows import batch_offline
+
+    start = pendulum.datetime(2026, 1, 1, tz="Asia/Shanghai")
+    return batch_offline("d", spec=spec or spec_for("train", "validation"), start_date=start, **arguments)
+
+
+def test_the_flow_joins_its_tasks_and_passes_airflows_arguments_on():
+    dag = flow(holdout="test", export_to="out", default_args={"retries": 4}, max_active_runs=2)
+    assert {task.task_id: task.upstream_task_ids for task in dag.tasks} == {
+        "pin_samples": set(),
+        "pin_validation": set(),
+        "pin_holdout": set(),
+        "train": {"pin_samples", "pin_validation"},
+        "evaluate": {"train", "pin_holdout"},
+        "export": {"train"},
+        "publish": {"train", "evaluate", "export"},
+    }
+    assert ({task.retries for task in dag.tasks}, dag.max_active_runs, dag.fileloc) == ({4}, 2, __file__)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"spec": spec_for("x", training={"epoch": 2})}, 'training: unknown key "epoch"'),
+        ({"spec": "missing.yaml"}, "tests/missing.yaml: No such file"),
+        ({"spec": spec_for(None)}, "samples: say where"),
+        ({"spec": spec_for("x", training={"patience": 1})}, "training.patience"),
+        ({"spec": spec_for("x", model={"kind": "nowhere:build"})}, 'no module "nowhere"'),
+        ({"spec": spec_for("x"), "publish_if": {"auc": "> 0"}}, "a gate needs `validation`"),
+        ({"publish_if": {"acu": "> 0"}}, 'no metric "acu"'),
+        ({"publish_if": {"auc": "high"}}, "is not a condition"),
+        ({"samples": "clicks/{day}"}, "{day} is not known"),
+        ({"export_to": "gs://bucket"}, 'cannot open "gs://"'),
+    ],
+)
+def test_mistakes_fail_when_the_dag_is_parsed(arguments, message):
+    with pytest.raises(SpecError) as refusal:
+        flow(**arguments)
+    assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"), [("@daily", "03-01 00/03-02"), (timedelta(hours=6), "03-01 19/03-02")]
+)
+def test_a_manual_run_gets_the_last_whole_interval_in_the_dags_zone(schedule, expected):
+    from starloom.operators.intervals import fill
+
+    run = SimpleNamespace(run_after=pendulum.datetime(2026, 3, 1, 17, tz="UTC"))
+    assert fill("{start:%m-%d %H}/{end:%m-%d}", {"dag": flow(schedule=schedule), "dag_run": run}) == expected
+
+
+def test_airflow_knows_the_connection_type_and_a_connection_reaches_its_server(client, monkeypatch):
+    from airflow.providers_manager import ProvidersManager
+    from airflow.sdk import Connection
+
+    from starloom.client import local_server
+    from starloom.operators.hook import StarloomHook
+
+    assert ProvidersManager().hooks["starloom"].hook_class_name == "starloom.operators.hook.StarloomHook"
+    server = local_server.ensure()
+    for token, works in ((server.token.get_secret_value(), True), ("wrong", False)):
+        port = int(server.url.rpartition(":")[2])
+        connection = Connection("mine", "starloom", host="127.0.0.1", port=port, password=token)
+        monkeypatch.setenv("AIRFLOW_CONN_MINE", connection.as_json())
+        assert StarloomHook("mine").test_connection()[0] == works
+
+
+def test_the_demo_trains_on_two_workers_and_publishes(client):
+    result = starloom_json("demo")
+    assert (result["model"], result["published"]) == ("demo-ctr@1", True)
+    assert result["metrics"]["auc"] > 0.74
+    assert client.version("demo-ctr").served
+    assert "2 Horovod workers" in client.log(result["job"]).lines[0]

@@ -1,0 +1,185 @@
+"""From files to keys, numbers and labels, and what is said about files that are wrong."""
+
+import csv
+import io
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from starloom.errors import DataError
+from starloom.feed.decoding import Decoder
+from starloom.feed.keys import keys_of, salt_of
+from starloom.feed.scaling import Scaler
+from starloom.spec.loading import load_spec
+from starloom.storage import delimited
+from starloom.storage.blocks import Columns
+from starloom.storage.pinning import pin
+from starloom.training.communicator import Communicator
+from starloom.training.order import Order
+from starloom.training.reader import Reader
+from starloom.training.source import Source
+from tests.support.engine import STORES, silent
+from tests.support.samples import spec_for
+
+FEATURES = {
+    "categorical": ["item"],
+    "sequence": [{"name": "seen", "separator": "|", "table": "item", "max_length": 2}],
+    "numeric": ["price"],
+}
+HEADER = "item,seen,price,click\n"
+
+
+def open_source(path, columns):
+    return Source(pin([str(path)], STORES), STORES, columns, Communicator(), silent())
+
+
+def decode(path, features=FEATURES, **data):
+    decoder = Decoder(load_spec(spec_for("x", features=features, data=data)).spec, "train")
+    source = open_source(path, decoder.columns)
+    rows = Reader(source, Order(source.sizes, 1, 1000, None), decoder).read(0, source.rows)
+    return {
+        name: array.to_pylist() if isinstance(array, pa.Array) else array.tolist()
+        for name, array in rows.items()
+    }
+
+
+def saved(tmp_path, content):
+    if isinstance(content, dict):
+        pq.write_table(pa.table(content), path := tmp_path / "rows.parquet")
+    else:
+        (path := tmp_path / "rows.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        HEADER + "7,1|2|3,1.5,1\n,,,0\n",
+        "\ufeff" + HEADER.replace("\n", "\r\n") + "7,1|2|3,1.5,1\r\n\r\n,,,0",
+        HEADER.replace("\n", "\r") + "7,1|2|3,1.5,1\r,,,0\r",
+        '\n"item", seen , price,click\n"7.0",1| 2|3|, 15e-1 ,True\n,|,NA,false\n\n',
+        'note,click,price,seen,item\n"two\nlines",1.0,+1.5,1|2|3,7\n5" disk,0,null,,\n',
+        {"item": [7, None], "seen": [[1, 2, None, 3], None], "price": [1.5, None], "click": [True, False]},
+        {"click": [1.0, 0.0], "item": [7.0, np.nan], "seen": ["1|2|3", None], "price": ["1.5", None]},
+    ],
+)
+def test_the_same_rows_decode_alike_however_they_were_saved(tmp_path, content):
+    seven, two, three = keys_of(pa.array([7, 2, 3]), salt_of("item")).tolist()
+    rows = decode(saved(tmp_path, content))
+    np.testing.assert_array_equal(rows.pop("numbers"), [[1.5], [np.nan]])
+    assert rows == {
+        "ids_4": [[seven], [0]],
+        "list_0": [[two, three], []],
+        "labels": [[1], [0]],
+        "weights": [1, 1],
+    }
+
+
+GOOD = {"item": [1, 2], "seen": ["1", "2"], "price": [1, 2], "click": [0, 1]}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            HEADER + "1,2,3,0\n\n1,2,3,maybe\n",
+            'rows.csv, line 4: label "click" is "maybe"; expected 0/1 or true/false.',
+        ),
+        (HEADER + '1,"a\nb",3,0\n1,2,3,2\n', 'rows.csv, line 4: label "click" is 2; expected 0/1'),
+        (HEADER + "1,2,3,\n", 'line 2: label "click" is missing'),
+        (HEADER + '1,2,3,0\n1,2,"1,5",0\n', 'line 3: number "price" is "1,5"; expected a number.'),
+        (HEADER + "1,2,3,0\n\n1,2,3\n", "line 4: there are 3 fields, and the header has 4."),
+        (HEADER + '1,2,3,0\n1,"2,3,0\n1,2,3,0\n', "line 3: a quote is never closed"),
+        (HEADER.encode() + b"caf\xe9,2,3,0\n", "cannot be read as UTF-8"),
+        (HEADER.encode("utf-16"), "cannot be read as UTF-8"),
+        (HEADER, "There are no rows in"),
+        ("", "There are no rows in"),
+        ("item;seen;price;click\n1;2;3;0\n", "is not separated by commas"),
+        ("item,seen,Price,click\n1,2,3,0\n", 'has no column "price". Did you mean "Price"?'),
+        ("item,seen,price,click,click\n1,2,3,0,1\n", 'has two columns named "click"'),
+        (GOOD | {"click": [0, None]}, 'rows.parquet, row 2: label "click" is missing'),
+        (GOOD | {"item": [[1], [2]]}, 'id "item" has type list'),
+        (GOOD | {"price": [[1], [2]]}, 'number "price" has type list'),
+        (GOOD | {"seen": [[1.0], [2.0, 1e17]]}, 'row 2: "seen" is 1e+17, a float too large'),
+        ({name: [] for name in GOOD}, "There are no rows in"),
+    ],
+)
+def test_bad_rows_are_named(tmp_path, content, message):
+    with pytest.raises(DataError) as refusal:
+        decode(saved(tmp_path, content))
+    assert message in str(refusal.value)
+
+
+def test_text_is_not_taken_for_a_list_without_a_separator(tmp_path):
+    with pytest.raises(DataError, match="separator"):
+        decode(saved(tmp_path, GOOD), {"multi_valued": ["seen"]})
+
+
+def test_a_negative_weight_is_refused(tmp_path):
+    with pytest.raises(DataError, match='row 2: weight "w" is -1'):
+        decode(saved(tmp_path, GOOD | {"w": [1, -1]}), weight="w")
+
+
+def test_a_truncated_parquet_file_and_an_unknown_format_are_named(tmp_path):
+    path = saved(tmp_path, GOOD)
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(DataError, match=r"rows\.parquet cannot be read as Parquet"):
+        decode(path)
+    (tmp_path / "README").write_text("hello")
+    with pytest.raises(DataError, match="README is neither Parquet nor"):
+        decode(tmp_path / "README")
+
+
+@given(
+    rows=st.lists(st.tuples(*[st.text('a1,"\n\r é', max_size=5)] * 2), min_size=1, max_size=40),
+    ending=st.sampled_from(["\n", "\r\n"]),
+    block_bytes=st.integers(40, 120),
+)
+def test_csv_blocks_hold_exactly_the_rows_that_were_written(tmp_path_factory, rows, ending, block_bytes):
+    text = io.StringIO()
+    csv.writer(
+        text, lineterminator=ending, quoting=csv.QUOTE_ALL if ending == "\n" else csv.QUOTE_MINIMAL
+    ).writerows([("a", "b"), *rows])
+    columns = Columns(["a", "b"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delimited, "BLOCK_BYTES", block_bytes)
+        source = open_source(saved(tmp_path_factory.mktemp("csv"), text.getvalue()), columns)
+        batches = [batch for block in range(len(source.sizes)) for batch in source.read(block, columns)]
+    assert [tuple(row.values()) for batch in batches for row in batch.to_pylist()] == rows
+
+
+def test_public_files_are_read(public_data):
+    genres = {"multi_valued": [{"name": "genres", "separator": "|"}], "categorical": ["movie_id"]}
+    rows = decode(public_data / "movietweetings/validation.csv", genres, label="liked")
+    assert len(rows["labels"]) == 10_000
+    assert rows["ids_4"][1] == keys_of(pa.array(["0404032"]), salt_of("movie_id")).tolist()
+    assert (
+        rows["list_0"][1]
+        == keys_of(pa.array(["Crime", "Drama", "Horror", "Thriller"]), salt_of("genres")).tolist()
+    )
+
+
+def scaled(sample, numbers):
+    scaler = Scaler.from_state(Scaler.fit(np.array(sample, float).reshape(-1, 1)).state())
+    return scaler.apply(np.array(numbers, float).reshape(-1, 1), np.empty((len(numbers), 2), np.float32))
+
+
+@pytest.mark.parametrize(
+    "distort", [lambda z: np.exp(5 * z), lambda z: 1.7e9 + 100 * z, lambda z: -1e-12 * np.exp(-z)]
+)
+def test_any_unit_or_tail_is_scaled_back_to_a_normal_distribution(distort):
+    normal = np.random.default_rng(0).normal(size=20_000)
+    assert np.corrcoef(scaled(distort(normal), distort(normal))[:, 0], normal)[0, 1] > 0.98
+
+
+@pytest.mark.parametrize("sample", [[np.nan], [3.0, 3.0], [0] * 999 + [1], range(100)])
+def test_scaling_keeps_order_and_stays_small_beyond_its_sample(sample):
+    out = scaled(sample, [-np.inf, -1e9, -1, 0, 0.5, 3, 500, 1e12, np.inf, np.nan])
+    assert (np.diff(out[:-1, 0]) > 0).all()
+    assert np.abs(out).max() < 8
+    assert out[:, 1].tolist() == [0] * 9 + [1]
+    assert out[-1, 0] == 0
