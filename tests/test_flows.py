@@ -82,7 +82,9 @@ def test_airflow_knows_the_connection_type_and_a_connection_reaches_its_server(c
     server = local_server.ensure()
     for token, works in ((server.token.get_secret_value(), True), ("wrong", False)):
         port = int(server.url.rpartition(":")[2])
-        connection = Connection("mine", "starloom", host="127.0.0.1", port=port, password=token)
+        connection = Connection(
+            conn_id="mine", conn_type="starloom", host="127.0.0.1", port=port, password=token
+        )
         monkeypatch.setenv("AIRFLOW_CONN_MINE", connection.as_json())
         assert StarloomHook("mine").test_connection()[0] == works
 

@@ -109,7 +109,7 @@ def test_a_gate_passes_only_when_every_condition_is_known_to_hold():
 def test_a_malformed_gate_is_refused():
     with pytest.raises(SpecError, match=r'publish_if: auc: "0\.7" is not a condition'):
         Gate({"auc": 0.7})
-    with pytest.raises(SpecError, match='no metric "AUC". Did you mean "auc"'):
+    with pytest.raises(SpecError, match=r'no metric "AUC"\. Did you mean "auc"'):
         Gate({"AUC": "> 0"}).check_metrics(load_spec(spec_for("x")).spec)
 
 
@@ -129,7 +129,7 @@ def test_a_bundle_holds_the_model_and_what_it_imports_and_nothing_else(tmp_path)
 
     assert bundled("ranker:build") == sources
     assert bundled("starloom.feed.models:dlrm") == {}
-    with pytest.raises(SpecError, match='model.kind: there is no module "rankr"'):
+    with pytest.raises(SpecError, match=r'model\.kind: there is no module "rankr"'):
         bundled("rankr:build")
     with pytest.raises(SpecError, match='has no function "make"'):
         bundled("ranker:make")

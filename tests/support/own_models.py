@@ -4,7 +4,7 @@ SOURCE = '''
 import os
 import time
 
-from starloom.feed.models import lr
+from starloom.feed.models import deepfm
 
 
 def waiting(inputs, until, rank="0"):
@@ -12,13 +12,13 @@ def waiting(inputs, until, rank="0"):
     print("waiting for", until)
     while os.environ.get("HOROVOD_RANK", "0") == rank and not os.path.exists(until):
         time.sleep(0.1)
-    return lr(inputs)
+    return deepfm(inputs)
 
 
 def raising(inputs):
     if os.environ.get("HOROVOD_RANK") == "1":
         raise RuntimeError("the model's own fault")
-    return lr(inputs)
+    return deepfm(inputs)
 
 
 def dying(inputs):
@@ -27,7 +27,7 @@ def dying(inputs):
 
 def talkative(inputs, words):
     print(words[::-1], dict(os.environ))
-    return lr(inputs)
+    return deepfm(inputs)
 '''
 
 
