@@ -52,12 +52,10 @@ class Dense(torch.nn.Module):
         return self.head(torch.cat([self.deep(torch.cat([flat, numbers], 1)), total], 1))[:, 0] + pairs
 
 
-dense = Dense()
+dense = Dense()  # torch.compile makes it no faster on a CPU
 optimizer = torch.optim.Adagrad(
     dense.parameters(), w.RATE, initial_accumulator_value=w.DENSE_SQUARES, fused=True
 )
-if w.VARIANT == "compiled":
-    dense = torch.compile(dense)
 
 
 def prepared(arrays):

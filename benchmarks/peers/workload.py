@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 SETTINGS = json.loads(sys.argv[1])
-DATA, VARIANT = Path(SETTINGS["data"]), SETTINGS["variant"]
+DATA = Path(SETTINGS["data"])
 IDS, NUMBERS, BATCH, DIM = SETTINGS["ids"], SETTINGS["numbers"], SETTINGS["batch"], SETTINGS["dim"]
 HIDDEN, RATE = SETTINGS["hidden"], SETTINGS["rate"]
 #: Adagrad's first sums of squares, as Starloom sets them.

@@ -1,0 +1,50 @@
+"""Running Starloom's real workers for a benchmark."""
+
+import io
+import re
+import tempfile
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from starloom.spec.access import Credentials, S3Access
+from starloom.spec.job import Spec
+from starloom.spec.work import Assignment, Result, Train
+from starloom.storage.pinning import pin
+from starloom.storage.stores import Stores
+from starloom.worker.launcher import run_here
+
+
+def assign(spec: Spec, folder: str = "") -> Assignment:
+    places = {"samples": spec.data.train, "validation": spec.data.validation}
+    snapshots = {name: pin(locations, Stores(S3Access())) for name, locations in places.items() if locations}
+    work = Train(spec=spec, samples="samples", validation="validation" if spec.data.validation else None)
+    return Assignment(
+        job=0, attempt=1, work=work, spec=spec, resources=spec.resources, snapshots=snapshots, folder=folder
+    )
+
+
+def train(spec: Spec) -> Result:
+    with tempfile.TemporaryDirectory() as scratch:
+        outcome = run_here(assign(spec, f"{scratch}/store"), Credentials(), Path(scratch), io.StringIO())
+    if outcome.result is None:
+        raise SystemExit(f"Training failed: {outcome.failure}")
+    return outcome.result
+
+
+def peak_bytes(spec: Spec) -> int:
+    """The most memory that the worker ever held, as the kernel counts it, its last checkpoint included."""
+    peak = 0
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(train, spec)
+        while not wait([training], timeout=0.02).done:
+            for worker in psutil.Process().children():
+                with suppress(OSError):
+                    if found := re.search(
+                        r"VmHWM:\s*(\d+) kB", Path(f"/proc/{worker.pid}/status").read_text()
+                    ):
+                        peak = max(peak, 1024 * int(found[1]))
+        training.result()
+    return peak
