@@ -64,7 +64,12 @@ class JobOperator(StarloomOperator):
                 "marked failed. To mend that, run: starloom server watch-airflow %s",
                 owner.airflow,
             )
-        self.defer(trigger=JobTrigger(job.id, job.key, conn_id), method_name="execute_complete")
+        # Airflow's supervisor may report this process's exit a whole heartbeat late. If the task has
+        # been queued again by then, the scheduler takes that for a mismatch and fails it.
+        settle_seconds = conf.getfloat("workers", "min_heartbeat_interval") + 3
+        self.defer(
+            trigger=JobTrigger(job.id, job.key, conn_id, settle_seconds), method_name="execute_complete"
+        )
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> dict[str, object]:
         if "error" in event:

@@ -18,17 +18,20 @@ _SILENCE_SECONDS = 1800
 
 
 class JobTrigger(BaseTrigger):
-    def __init__(self, job_id: int, key: str, conn_id: str | None) -> None:
+    def __init__(self, job_id: int, key: str, conn_id: str | None, settle_seconds: float) -> None:
+        """The trigger fires no sooner than `settle_seconds` after it starts."""
         super().__init__()
+        self.settle_seconds = settle_seconds
         self.job_id, self.key, self.conn_id = job_id, key, conn_id
         self._client: Client | None = None
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         arguments = {"job_id": self.job_id, "key": self.key, "conn_id": self.conn_id}
-        return f"{__name__}.{type(self).__name__}", arguments
+        return f"{__name__}.{type(self).__name__}", arguments | {"settle_seconds": self.settle_seconds}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        cursor, status, heard = "0-0", None, time.monotonic()
+        began = heard = time.monotonic()
+        cursor, status = "0-0", None
         while True:
             try:
                 client = await self._connect()
@@ -54,6 +57,7 @@ class JobTrigger(BaseTrigger):
             for line in page.lines:
                 self.log.info("%s", line)
             if not job.is_active:
+                await asyncio.sleep(began + self.settle_seconds - time.monotonic())
                 yield TriggerEvent({"job": job.model_dump_json()})
                 return
             if status != (status := (job.state, job.reason)):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from filelock import FileLock
 
 _USERS, _ARTICLES, _TOPICS = 5000, 2000, 20
 
@@ -15,10 +16,11 @@ def write_clicks(folder: str, train_rows: int = 300_000, validation_rows: int = 
     root = Path(folder)
     root.mkdir(parents=True, exist_ok=True)
     clicks = _generate(np.random.default_rng(zlib.crc32(root.name.encode())), train_rows + validation_rows)
-    for name, rows in (("train", clicks[:train_rows]), ("validation", clicks[train_rows:])):
-        if not (path := root / f"{name}.parquet").exists():
-            pq.write_table(rows, partial := root / f".{path.name}", row_group_size=50_000)
-            partial.replace(path)
+    with FileLock(root / ".lock"):  # two runs may want the same day at once
+        for name, rows in (("train", clicks[:train_rows]), ("validation", clicks[train_rows:])):
+            if not (path := root / f"{name}.parquet").exists():
+                pq.write_table(rows, partial := root / f".{path.name}", row_group_size=50_000)
+                partial.replace(path)
 
 
 def _generate(random: np.random.Generator, rows: int) -> pa.Table:

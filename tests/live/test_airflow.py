@@ -39,6 +39,8 @@ def up(home, client, dags, s3_server):
             {"conn_type": "aws", "login": KEY_ID, "password": SECRET, "extra": extra}
         ),
         "AIRFLOW__TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": "15",
+        # Airflow's own default, under which a short job can end before its task's exit is reported.
+        "AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL": "5",
     }
     up = Up(home, dags, environment)
     yield up
@@ -75,7 +77,6 @@ def test_real_ratings_are_trained_checkpointed_to_minio_and_published(
     assert run.wait() == "success"
 
     version, [job] = client.version(dag), run.jobs(client)
-    print(version.metrics)
     assert (version.model, version.served, version.samples) == (f"{dag}@1", True, 90_000)
     assert version.metrics["auc"] >= 0.76
     assert run.jobs(client, "evaluate")[0].result.metrics["auc"] == pytest.approx(version.metrics["auc"])

@@ -85,6 +85,8 @@ class LocalAirflow:
             "CORE__PARALLELISM": "4",
             # Otherwise a DAG file that never says "airflow" is passed over in silence.
             "CORE__DAG_DISCOVERY_SAFE_MODE": "false",
+            # A finished task may hold its slot for this long.
+            "WORKERS__MIN_HEARTBEAT_INTERVAL": "1",
             "DAG_PROCESSOR__REFRESH_INTERVAL": "10",
             "DAG_PROCESSOR__PARSING_PROCESSES": "1",
         }
