@@ -9,8 +9,8 @@ from starloom.home import cache
 #: The arguments of each `pip install`, in turn.
 RECIPES = {
     "tfra": [
-        "tensorflow==2.16.2 tf-keras==2.16.0 tensorflow-recommenders-addons==0.8.1"
-        " setuptools<81 pyarrow==21.0.0"
+        "tensorflow==2.16.2 tf-keras==2.16.0 tensorflow-recommenders-addons==0.8.1",
+        "setuptools<81 pyarrow==21.0.0",
     ],
     "torchrec": [
         "torch==2.13.0",
