@@ -12,7 +12,7 @@ from starloom.spec.snapshot import File
 from starloom.storage.blocks import Block, Columns
 from starloom.storage.store import Store
 
-_BATCH_ROWS = 16_384
+_BATCH_ROWS = 32_768
 #: A smaller row group is fetched whole, in few requests. A larger one is streamed.
 _WHOLE_BYTES = 32 * 2**20
 

@@ -8,6 +8,7 @@ them, to be summed over the workers.
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,12 @@ def _tensors(arrays: Mapping[str, Array]) -> dict[str, Any]:
         else tf.experimental.dlpack.from_dlpack(array.__dlpack__())
         for name, array in arrays.items()
     }
+
+
+@lru_cache(maxsize=16)
+def _constant(value: object, dtype: Any = None) -> Any:
+    """Making even a scalar tensor takes tens of microseconds."""
+    return tf.constant(value, dtype)
 
 
 def _any_batch(arrays: Mapping[str, Array]) -> dict[str, Any]:
@@ -103,7 +110,7 @@ class TrainingReplica(Replica):
 
         The update's last entry is the mean loss over the `total_rows` of the global batch.
         """
-        arguments = tf.constant(total_rows, tf.float32), tf.constant([step, rank], tf.int64)
+        arguments = _constant(float(total_rows)), _constant((step, rank) if self._random_states else (0, 0), tf.int64)
         if self._gradients is None:
             self._gradients = _compile(
                 self._differentiate, _any_batch(inputs), _any_batch(targets), *arguments
@@ -117,7 +124,7 @@ class TrainingReplica(Replica):
 
     def apply(self, update: Array, rate_scale: float) -> None:
         """Take the sum of every worker's update."""
-        self._apply(_tensors({"": update})[""], tf.constant(self._rate * rate_scale))
+        self._apply(_tensors({"": update})[""], _constant(self._rate * rate_scale))
 
     def _differentiate(
         self, inputs: dict[str, Any], targets: dict[str, Any], total_rows: Any, place: Any
