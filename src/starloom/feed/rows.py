@@ -1,17 +1,19 @@
 """A collision-free map from keys to rows of floats, which grows without copying."""
 
+import mmap
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import psutil
 
-from starloom.feed.memory import page_in_ahead, reserve
 from starloom.feed.routing import AHEAD, key_range, share_of
 from starloom.jit import Array, inline, kernel, prefetch
 
 _U = np.uint64
 _KEY, _STEP = 0, 1
+_MAP_NORESERVE = 0x4000
 _MEMORY = psutil.virtual_memory().total
 
 #: Beside its floats, a row has a key, a step and at most four slots of the index.
@@ -21,6 +23,15 @@ OVERHEAD_BYTES = 32
 _WRITTEN = -1
 
 
+def _reserve(rows: int, width: int, dtype: type) -> Array:
+    """Zeros that take memory only as they are written to."""
+    size = max(1, rows * width * np.dtype(dtype).itemsize)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    with suppress(OSError):  # only a hint, which some kernels do not take
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray((rows, width), dtype, memory)
+
+
 class Rows:
     """Rows lie in the order of arrival. An open-addressed index, at most half full, finds them."""
 
@@ -28,9 +39,9 @@ class Rows:
         self.count = 0
         # Room for as many rows as the machine could hold, so the arrays never move.
         capacity = min(_MEMORY // (4 * width + 16), 2**31 - 2)
-        self.values = reserve(capacity, width, np.float32)
+        self.values = _reserve(capacity, width, np.float32)
         #: Each row's key, and the step that last touched it.
-        self._marks = reserve(capacity, 2, _U)
+        self._marks = _reserve(capacity, 2, _U)
         self._slots = np.zeros(16, np.uint32)
         self._frozen: Frozen | None = None
 
@@ -55,8 +66,6 @@ class Rows:
         first, self.count = self.count, self.count + len(keys)
         if self.count > len(self.values):
             raise MemoryError("The embedding rows no longer fit. Set embeddings.max_memory, or add workers.")
-        for array in (self.values, self._marks):
-            page_in_ahead(array, first, self.count)
         self._marks[first : self.count, _KEY] = keys
         if 2 * self.count > len(self._slots):
             self._reindex()
@@ -96,7 +105,7 @@ class Rows:
     def _reindex(self) -> None:
         # The index is rebuilt from the keys, so the old one can go first.
         self._slots = self._slots[:0].copy()
-        self._slots = reserve(max(16, 1 << (2 * self.count).bit_length()), 1, np.uint32).reshape(-1)
+        self._slots = _reserve(max(16, 1 << (2 * self.count).bit_length()), 1, np.uint32).reshape(-1)
         _index(self._slots, self._marks, 0, self.count)
 
 
@@ -110,7 +119,7 @@ class Frozen:
         self.released = threading.Event()
         #: For each row: 0 if unchanged, `_WRITTEN`, or one more than its place in what was set aside.
         self._saved = np.zeros(count, np.int32)
-        self._aside = reserve(count, 2, _U), reserve(count, values.shape[1], np.float32)
+        self._aside = _reserve(count, 2, _U), _reserve(count, values.shape[1], np.float32)
         self._used = 0
 
     def preserve(self, rows: Array) -> None:

@@ -110,7 +110,10 @@ class TrainingReplica(Replica):
 
         The update's last entry is the mean loss over the `total_rows` of the global batch.
         """
-        arguments = _constant(float(total_rows)), _constant((step, rank) if self._random_states else (0, 0), tf.int64)
+        arguments = (
+            _constant(float(total_rows)),
+            _constant((step, rank) if self._random_states else (0, 0), tf.int64),
+        )
         if self._gradients is None:
             self._gradients = _compile(
                 self._differentiate, _any_batch(inputs), _any_batch(targets), *arguments
