@@ -34,7 +34,7 @@ class StarloomOperator(BaseOperator):
     @property
     def folder(self) -> Path:
         """Relative paths start from the DAG's file."""
-        return Path(self.dag.fileloc).parent if self.has_dag() else Path()
+        return Path(dag.fileloc).parent if (dag := self.get_dag()) else Path()
 
     def locate(self, location: str, context: Context) -> str:
         return locations.resolve(intervals.fill(location, context), self.folder)

@@ -20,7 +20,7 @@ _SILENCE_SECONDS = 1800
 class JobTrigger(BaseTrigger):
     def __init__(self, job_id: int, key: str, conn_id: str | None, settle_seconds: float) -> None:
         """The trigger fires no sooner than `settle_seconds` after it starts."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.settle_seconds = settle_seconds
         self.job_id, self.key, self.conn_id = job_id, key, conn_id
         self._client: Client | None = None

@@ -14,7 +14,8 @@ from starloom.storage.checkpoints import Checkpoint, Piece
 #: A new row's weights are uniform within this distance of zero.
 FIRST_SPREAD = 0.01
 
-_PART_BYTES = 16 * 2**20
+#: Writing a part holds a few copies of it.
+_PART_BYTES = 8 * 2**20
 
 
 class Table:
