@@ -1,5 +1,6 @@
 """Saving checkpoints while training goes on, and finding the newest one that is whole."""
 
+import ctypes
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -56,6 +57,8 @@ class Checkpointer:
 
     def save(self, position: Position, freeze: Callable[[], Pieces]) -> CheckpointRef:
         """Write a checkpoint and wait until it is committed."""
+        # Hand back the buffers that reading freed, so that writing does not add to the peak.
+        ctypes.CDLL(None).malloc_trim(0)
         self._commit()
         self._start(position, freeze())
         self._commit()
