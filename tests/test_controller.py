@@ -59,6 +59,9 @@ class World:
     def stop(self, name):
         self.puppets[name].asked_to_stop = True
 
+    def release(self, name):
+        assert self.puppets[name].outcome
+
     def submit(self, key, owner=None, deadline=None, data_end=None, **sections):
         work = Train(spec=load_spec(spec_for("x", **sections)).spec, samples=SNAPSHOT.id, data_end=data_end)
         request = JobRequest(key=key, work=work, owner=owner or UserOwner(name="me"), deadline=deadline)

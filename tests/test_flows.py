@@ -72,13 +72,16 @@ def test_a_manual_run_gets_the_last_whole_interval_in_the_dags_zone(schedule, ex
 
 
 def test_airflow_knows_the_connection_type_and_a_connection_reaches_its_server(client, monkeypatch):
-    from airflow.providers_manager import ProvidersManager
     from airflow.sdk import Connection
+    from airflow.sdk.providers_manager_runtime import ProvidersManagerTaskRuntime
 
     from starloom.client import local_server
     from starloom.operators.hook import StarloomHook
 
-    assert ProvidersManager().hooks["starloom"].hook_class_name == "starloom.operators.hook.StarloomHook"
+    assert (
+        ProvidersManagerTaskRuntime().hooks["starloom"].hook_class_name
+        == "starloom.operators.hook.StarloomHook"
+    )
     server = local_server.ensure()
     for token, works in ((server.token.get_secret_value(), True), ("wrong", False)):
         port = int(server.url.rpartition(":")[2])

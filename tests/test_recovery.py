@@ -9,10 +9,13 @@ from pathlib import Path
 import pytest
 
 from starloom.client import local_server
+from starloom.cluster.local import LocalBackend
+from starloom.spec.access import Credentials
+from starloom.spec.attempt_folder import AttemptFolder
 from tests.support import own_models
-from tests.support.engine import assert_same_state
+from tests.support.engine import assert_same_state, assign
 from tests.support.processes import eventually, is_gone, launcher_of, server_of
-from tests.support.samples import clicks, write_parts, write_spec
+from tests.support.samples import clicks, spec_for, write_parts, write_spec
 
 ROWS, EPOCHS = 6000, 12
 
@@ -74,6 +77,8 @@ def test_kills_at_random_moments_change_no_bit(client, home, spec, undisturbed):
     assert [a.failure and a.failure.cause for a in job.attempts] == [*["crash"] * 4, "stopped", "crash", None]
     assert "Worker 1 was killed by signal 9" in job.attempts[0].failure.message
     assert sum("Resuming after step" in line for line in client.log(job_id).lines) == 5
+
+    assert list(home.glob("attempts/*/credentials.json")) == []
 
     # Only the version is left, of all that these attempts wrote or half wrote.
     kept = Path(job.result.checkpoint.url).parent
@@ -153,3 +158,12 @@ def test_a_file_that_changes_under_a_job_fails_it(client, tmp_path, small):
     os.utime(f"{small}/part-0.parquet")
     go.touch()
     assert "part-0.parquet was changed or removed" in client.wait(job_id).failure.message
+
+
+def test_looking_at_an_attempt_that_is_about_to_start_takes_nothing_from_it(tmp_path, small):
+    folder, backend = AttemptFolder(tmp_path / "attempt"), LocalBackend(tmp_path, slots=1)
+    folder.prepare(assign(spec_for(small), tmp_path), Credentials())
+    backend.observe("attempt")
+    assert folder.credentials.exists()
+    backend.release("attempt")
+    assert not folder.credentials.exists()

@@ -23,10 +23,13 @@ class Backend(Protocol):
     def start(self, name: str, assignment: Assignment, credentials: Credentials) -> None: ...
 
     def observe(self, name: str) -> Observation:
-        """An attempt that was never started, or has vanished, has failed."""
+        """Changes nothing. An attempt that was never started, or has vanished, has failed."""
 
     def stop(self, name: str) -> None:
         """Ask the workers to save their place and leave, and kill them if they do not."""
+
+    def release(self, name: str) -> None:
+        """Remove what an ended attempt was given, such as its secrets. Its log stays."""
 
     def read_log(self, name: str, offset: int) -> tuple[list[str], int]:
         """Some whole lines from `offset` on, and the offset after them."""

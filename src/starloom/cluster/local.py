@@ -56,7 +56,6 @@ class LocalBackend:
         folder = self._folder(name)
         outcome = None
         if not _is_alive(folder):
-            folder.credentials.unlink(missing_ok=True)
             outcome = _VANISHED
             # After a power cut the file may be there and empty.
             with suppress(FileNotFoundError, ValueError):
@@ -74,6 +73,9 @@ class LocalBackend:
         elif time.time() - folder.stop.stat().st_mtime > STOP_GRACE_SECONDS + 5:
             with suppress(ProcessLookupError, FileNotFoundError):
                 os.killpg(int((folder.path / "pid").read_text()), signal.SIGKILL)
+
+    def release(self, name: str) -> None:
+        self._folder(name).credentials.unlink(missing_ok=True)
 
     def read_log(self, name: str, offset: int) -> tuple[list[str], int]:
         with suppress(FileNotFoundError), self._folder(name).log.open("rb") as log:

@@ -88,7 +88,8 @@ class Controller:
             self.backend.stop(name)
         # Observed before the manifests are read, so that an ended attempt's are all seen.
         seen = self.backend.observe(name)
-        outcome = seen.outcome
+        if outcome := seen.outcome:
+            self.backend.release(name)
         if isinstance(job.work, Train) and (outcome or _written(seen) > attempt.manifests):
             try:
                 self._accept_manifests(job, attempt, folder)
