@@ -24,7 +24,7 @@ from tests.support.samples import clicks, write_parts
 @pytest.fixture(scope="module")
 def dags(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dags")
-    shutil.copy(Path(__file__).with_name("dags_under_test.py"), folder)
+    shutil.copy(Path(__file__).with_name("scenario_dags.py"), folder)
     write_parts(folder / "clicks", clicks(500))
     own_models.save(folder)
     return folder
