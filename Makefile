@@ -23,10 +23,12 @@ demo: setup
 	$(BIN)/starloom demo
 
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/live
+	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/live --ignore tests/testbed
 
+# Installing needs the network. The rest run with their servers in a private one.
 test-live: setup
-	$(BIN)/pytest tests/live
+	$(BIN)/pytest tests/live/test_install.py
+	$(BIN)/python -m tests.testbed run $(BIN)/pytest tests/live tests/testbed --ignore tests/live/test_install.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -39,5 +41,5 @@ format: .venv/installed
 	$(BIN)/ruff check --fix .
 
 lock: | $(UV)
-	$(UV) pip compile --quiet pyproject.toml --all-extras --group dev --universal \
+	$(UV) pip compile --quiet pyproject.toml --extra all --group dev --universal \
 		--python-version 3.11 --no-header --no-annotate --output-file requirements.txt

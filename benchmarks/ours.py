@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from starloom.spec.access import Credentials, S3Access
+from starloom.spec.access import Access, Credentials
 from starloom.spec.job import Spec
 from starloom.spec.work import Assignment, Result, Train
 from starloom.storage.pinning import pin
@@ -17,18 +17,25 @@ from starloom.storage.stores import Stores
 from starloom.worker.launcher import run_here
 
 
-def assign(spec: Spec, folder: str = "") -> Assignment:
+def assign(spec: Spec, folder: str = "", access: Access | None = None) -> Assignment:
     places = {"samples": spec.data.train, "validation": spec.data.validation}
-    snapshots = {name: pin(locations, Stores(S3Access())) for name, locations in places.items() if locations}
+    snapshots = {
+        name: pin(locations, Stores(access or Access()).at) for name, locations in places.items() if locations
+    }
     work = Train(spec=spec, samples="samples", validation="validation" if spec.data.validation else None)
     return Assignment(
         job=0, attempt=1, work=work, spec=spec, resources=spec.resources, snapshots=snapshots, folder=folder
     )
 
 
-def train(spec: Spec) -> Result:
+def train(spec: Spec, access: Access | None = None) -> Result:
     with tempfile.TemporaryDirectory() as scratch:
-        outcome = run_here(assign(spec, f"{scratch}/store"), Credentials(), Path(scratch), io.StringIO())
+        outcome = run_here(
+            assign(spec, f"{scratch}/store", access),
+            Credentials(user=access or Access()),
+            Path(scratch),
+            io.StringIO(),
+        )
     if outcome.result is None:
         raise SystemExit(f"Training failed: {outcome.failure}")
     return outcome.result

@@ -1,18 +1,21 @@
 """What all of Starloom's operators share."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk import BaseOperator, Context
+from airflow.sdk import BaseHook, BaseOperator, Context
+from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowFailException
 
 from starloom.errors import StarloomError, UnavailableError
 from starloom.operators import intervals
+from starloom.operators.connections import access_from
 from starloom.operators.hook import StarloomHook
 from starloom.spec import locations
+from starloom.spec.access import Access
 
 Location = str | os.PathLike[str]
 
@@ -21,15 +24,35 @@ class StarloomOperator(BaseOperator):
     """
     :param conn_id: a `starloom` connection. The default one need not exist.
     :param aws_conn_id: an `aws` connection for the s3:// locations that the task names.
+    :param cos_conn_id: an `aws` connection, with COS's keys and region, for cos://.
+    :param hdfs_conn_id: a `webhdfs` connection for hdfs://.
     """
 
     ui_color = "#dfe3fb"
 
     def __init__(
-        self, *, conn_id: str = StarloomHook.default_conn_name, aws_conn_id: str | None = None, **kwargs: Any
+        self,
+        *,
+        conn_id: str = StarloomHook.default_conn_name,
+        aws_conn_id: str | None = None,
+        cos_conn_id: str | None = None,
+        hdfs_conn_id: str | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.conn_id, self.aws_conn_id = conn_id, aws_conn_id
+        self.conn_id = conn_id
+        self.aws_conn_id, self.cos_conn_id, self.hdfs_conn_id = aws_conn_id, cos_conn_id, hdfs_conn_id
+
+    @property
+    def store_conn_ids(self) -> dict[str, str]:
+        """By the scheme that each opens."""
+        given = {"s3": self.aws_conn_id, "cos": self.cos_conn_id, "hdfs": self.hdfs_conn_id}
+        return {scheme: conn_id for scheme, conn_id in given.items() if conn_id}
+
+    def access(self) -> Access:
+        return access_from(
+            {scheme: BaseHook.get_connection(id_) for scheme, id_ in self.store_conn_ids.items()}
+        )
 
     @property
     def folder(self) -> Path:
@@ -38,6 +61,9 @@ class StarloomOperator(BaseOperator):
 
     def locate(self, location: str, context: Context) -> str:
         return locations.resolve(intervals.fill(location, context), self.folder)
+
+    def locate_all(self, given: str | Sequence[str], context: Context) -> list[str]:
+        return [self.locate(location, context) for location in ([given] if isinstance(given, str) else given)]
 
 
 def checked_location(location: Any) -> Any:
@@ -49,6 +75,19 @@ def checked_location(location: Any) -> Any:
     if "{{" not in text:
         locations.resolve(text, Path())
     return text
+
+
+def checked_locations(given: Any) -> Any:
+    return list(map(checked_location, given)) if isinstance(given, list | tuple) else checked_location(given)
+
+
+def settle_seconds() -> float:
+    """How long a trigger must wait before it fires.
+
+    Airflow's supervisor may report a deferring task's exit a whole heartbeat late. If the task has
+    been queued again by then, the scheduler takes that for a mismatch and fails it.
+    """
+    return float(conf.getfloat("workers", "min_heartbeat_interval")) + 3
 
 
 @contextmanager

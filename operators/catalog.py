@@ -6,8 +6,9 @@ from typing import Any
 from airflow.sdk import Asset, Context, XComArg
 from airflow.sdk.exceptions import AirflowFailException
 
-from starloom.operators.base import Location, StarloomOperator, checked_location, no_retry_on_bad_input
-from starloom.operators.hook import StarloomHook, s3_access
+from starloom.operators import intervals
+from starloom.operators.base import Location, StarloomOperator, checked_locations, no_retry_on_bad_input
+from starloom.operators.hook import StarloomHook
 from starloom.spec.gate import Gate
 
 
@@ -26,16 +27,40 @@ class PinSamplesOperator(StarloomOperator):
 
     def __init__(self, *, samples: Location | XComArg | Sequence[Location], **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        several = isinstance(samples, list | tuple)
-        self.samples: Any = list(map(checked_location, samples)) if several else checked_location(samples)  # type: ignore[arg-type]
+        self.samples: Any = checked_locations(samples)
 
     def execute(self, context: Context) -> str:
-        given = [self.samples] if isinstance(self.samples, str) else self.samples
         with no_retry_on_bad_input():
-            places = [self.locate(location, context) for location in given]
-            client, access = StarloomHook(self.conn_id).get_conn(), s3_access(self.aws_conn_id)
+            places = self.locate_all(self.samples, context)
+            client, access = StarloomHook(self.conn_id).get_conn(), self.access()
         snapshot = client.pin(places, access)
         self.log.info("Pinned %s as snapshot %s.", ", ".join(places), snapshot)
+        return snapshot
+
+
+class MountDatasetOperator(StarloomOperator):
+    """Pin one version of a dataset, and return the snapshot's id. Each job that reads it gets its own mount.
+
+    The task fails, without retries, unless the connection's user may read the dataset.
+
+    :param dataset: "clicks@3", or "clicks" for the latest version.
+    :param path: a file, folder or glob within it.
+    """
+
+    template_fields: Sequence[str] = ("dataset", "path")
+
+    def __init__(self, *, dataset: str | XComArg, path: str = "", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        intervals.check_fields(path)
+        self.dataset: Any = dataset
+        self.path = path
+
+    def execute(self, context: Context) -> str:
+        with no_retry_on_bad_input():
+            client = StarloomHook(self.conn_id).get_conn()
+            location = f"dataset://{self.dataset.removeprefix('dataset://')}/{self.path}"
+            snapshot = client.pin([self.locate(location, context)])
+            self.log.info("Pinned %s as snapshot %s.", min(client.snapshot(snapshot).datasets), snapshot)
         return snapshot
 
 

@@ -12,7 +12,8 @@ from starloom.errors import SpecError
 from starloom.operators.base import Location
 from starloom.operators.catalog import PinSamplesOperator, PublishOperator
 from starloom.operators.hook import StarloomHook
-from starloom.operators.jobs import EvaluateOperator, ExportCheckpointOperator, TrainOperator
+from starloom.operators.jobs import EvaluateOperator, ExportCheckpointOperator, StageOperator, TrainOperator
+from starloom.operators.sensors import PartitionSensor
 from starloom.spec.gate import Gate
 from starloom.spec.loading import SpecSource, load_spec
 
@@ -27,9 +28,13 @@ def batch_offline(
     validation: Locations | None = None,
     holdout: Locations | None = None,
     publish_if: Mapping[str, str] | None = None,
+    wait_for_marker: timedelta | None = None,
+    stage_to: Location | None = None,
     export_to: Location | None = None,
     conn_id: str = StarloomHook.default_conn_name,
     aws_conn_id: str | None = None,
+    cos_conn_id: str | None = None,
+    hdfs_conn_id: str | None = None,
     **dag_arguments: Any,
 ) -> DAG:
     """Each run trains a model afresh on its own samples, and publishes it if it passes the gate.
@@ -40,6 +45,8 @@ def batch_offline(
     :param samples: in place of the spec's `data.train`; `validation` likewise.
     :param holdout: what the gate judges on. By default the validation samples.
     :param publish_if: conditions such as `{"auc": ">= 0.7"}`.
+    :param wait_for_marker: how long to wait for `_SUCCESS` in each location before it is pinned.
+    :param stage_to: a folder in which the training samples are first converted to Parquet.
     :param export_to: a folder that gets a copy of each version's checkpoint.
     :param dag_arguments: for `DAG`. Its `default_args` reach every task.
     """
@@ -48,17 +55,33 @@ def batch_offline(
     samples, validation = samples or loaded.spec.data.train, validation or loaded.spec.data.validation
     if not samples:
         raise SpecError("samples: say where they are, here or as the spec's data.train.")
-    if publish_if and not (validation or holdout):
+    if publish_if and not (validation or holdout or loaded.spec.data.split):
         raise SpecError("publish_if: a gate needs `validation` or `holdout` samples to judge on.")
     Gate(publish_if or {}).check_metrics(loaded.spec)
 
     with _dag(dag_id, dag_file, dag_arguments) as dag:
-        shared: dict[str, Any] = {"conn_id": conn_id, "aws_conn_id": aws_conn_id}
+        shared: dict[str, Any] = {
+            "conn_id": conn_id,
+            "aws_conn_id": aws_conn_id,
+            "cos_conn_id": cos_conn_id,
+            "hdfs_conn_id": hdfs_conn_id,
+        }
+        workers = loaded.spec.resources.workers
         pinned = {
-            name: PinSamplesOperator(task_id=f"pin_{name}", samples=places, **shared).output
+            name: _pin(name, places, wait_for_marker, shared)
             for name, places in {"samples": samples, "validation": validation, "holdout": holdout}.items()
             if places
         }
+        if stage_to:
+            stage = StageOperator(
+                task_id="stage",
+                spec=loaded,
+                samples=pinned["samples"],
+                destination=stage_to,
+                workers=workers,
+                **shared,
+            )
+            pinned["samples"] = XComArg(stage, "snapshot")
         train = TrainOperator(
             task_id="train",
             spec=loaded,
@@ -68,7 +91,6 @@ def batch_offline(
         )
         model, evaluation = XComArg(train, "model"), None
         if (judged_on := pinned.get("holdout", pinned.get("validation"))) is not None:
-            workers = loaded.spec.resources.workers
             evaluate = EvaluateOperator(
                 task_id="evaluate", model=model, samples=judged_on, workers=workers, **shared
             )
@@ -88,6 +110,13 @@ def batch_offline(
                 >> publish
             )
     return dag
+
+
+def _pin(name: str, places: Locations, patience: timedelta | None, shared: dict[str, Any]) -> XComArg:
+    pin = PinSamplesOperator(task_id=f"pin_{name}", samples=places, **shared)
+    if patience:
+        PartitionSensor(task_id=f"wait_for_{name}", samples=places, timeout=patience, **shared) >> pin
+    return pin.output
 
 
 def _dag(dag_id: str, dag_file: str, arguments: dict[str, Any]) -> DAG:

@@ -1,4 +1,4 @@
-"""From Airflow connections to a Starloom client, and to S3 credentials."""
+"""From Airflow connections to a Starloom client."""
 
 from typing import ClassVar
 
@@ -7,7 +7,6 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 
 from starloom.client import Client
 from starloom.errors import SpecError
-from starloom.spec.access import S3Access
 from starloom.spec.locations import is_loopback
 
 
@@ -39,7 +38,8 @@ class StarloomHook(BaseHook):
 
     def test_connection(self) -> tuple[bool, str]:
         try:
-            return True, f"Starloom {self.get_conn().health()['version']} answered."
+            health = self.get_conn().health()
+            return True, f"Starloom {health['version']} answered. DAGs act as {health['user']}."
         except Exception as error:
             return False, str(error)
 
@@ -52,24 +52,4 @@ def client_for(connection: Connection | None) -> Client:
     url = connection.host + (f":{connection.port}" if connection.port else "")
     if "://" not in url:
         url = f"{connection.schema or ('http' if is_loopback(f'//{url}') else 'https')}://{url}"
-    return Client(url, connection.password)
-
-
-def s3_access(conn_id: str | None) -> S3Access:
-    """The keys of an ordinary `aws` connection or, without one, of the environment."""
-    if conn_id is None:
-        return S3Access.from_environment()
-    connection = BaseHook.get_connection(conn_id)
-    extra = connection.extra_dejson
-    if "role_arn" in extra:
-        raise SpecError(
-            f'The connection "{conn_id}" assumes a role, which Starloom cannot do. Give it keys or a profile.'
-        )
-    return S3Access(
-        key_id=connection.login or extra.get("aws_access_key_id"),
-        secret_key=connection.password or extra.get("aws_secret_access_key"),
-        session_token=extra.get("aws_session_token"),
-        profile=extra.get("profile_name"),
-        endpoint=extra.get("endpoint_url"),
-        region=extra.get("region_name"),
-    )
+    return Client(url, connection.password, connection.extra_dejson.get("space"))

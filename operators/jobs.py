@@ -11,14 +11,20 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException
 from airflow.sdk.execution_time.context import NEVER_EXPIRE
 
 from starloom.operators import intervals
-from starloom.operators.base import Location, StarloomOperator, checked_location, no_retry_on_bad_input
-from starloom.operators.hook import StarloomHook, client_for, s3_access
+from starloom.operators.base import (
+    Location,
+    StarloomOperator,
+    checked_location,
+    no_retry_on_bad_input,
+    settle_seconds,
+)
+from starloom.operators.hook import StarloomHook, client_for
 from starloom.operators.trigger import JobTrigger
 from starloom.spec.api import JobRequest, JobView, TaskOwner
 from starloom.spec.code import bundle
 from starloom.spec.job import Resources
 from starloom.spec.loading import LoadedSpec, SpecSource, load_spec
-from starloom.spec.work import Evaluate, Export, Train, Work
+from starloom.spec.work import Evaluate, Export, Stage, Train, Work
 
 
 class JobOperator(StarloomOperator):
@@ -47,7 +53,7 @@ class JobOperator(StarloomOperator):
                 owner=owner,
                 resources=self.resources_wanted,
                 code=self.code or {},
-                access=s3_access(self.aws_conn_id),
+                access=self.access(),
                 # Airflow does not enforce this on a deferred task, so the server does.
                 deadline=datetime.now(UTC) + self.execution_timeout if self.execution_timeout else None,
             )
@@ -64,11 +70,8 @@ class JobOperator(StarloomOperator):
                 "marked failed. To mend that, run: starloom server watch-airflow %s",
                 owner.airflow,
             )
-        # Airflow's supervisor may report this process's exit a whole heartbeat late. If the task has
-        # been queued again by then, the scheduler takes that for a mismatch and fails it.
-        settle_seconds = conf.getfloat("workers", "min_heartbeat_interval") + 3
         self.defer(
-            trigger=JobTrigger(job.id, job.key, conn_id, settle_seconds), method_name="execute_complete"
+            trigger=JobTrigger(job.id, job.key, conn_id, settle_seconds()), method_name="execute_complete"
         )
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> dict[str, object]:
@@ -132,6 +135,33 @@ class TrainOperator(JobOperator):
     def work(self, context: Context) -> Work:
         data_end = intervals.interval_of(context)[1]
         return Train(spec=self.spec, samples=self.samples, validation=self.validation, data_end=data_end)
+
+
+class StageOperator(JobOperator):
+    """Convert a snapshot to Parquet that holds what a spec reads. Its `snapshot` is for `TrainOperator`.
+
+    :param destination: gets a new folder for each job. Starloom never deletes it.
+    """
+
+    template_fields: Sequence[str] = ("samples", "destination")
+
+    def __init__(
+        self,
+        *,
+        spec: SpecSource | LoadedSpec,
+        samples: str | XComArg,
+        destination: Location | XComArg,
+        workers: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.spec = (spec if isinstance(spec, LoadedSpec) else load_spec(spec, self.folder)).spec
+        self.samples: Any = samples
+        self.destination = checked_location(destination)
+        self.resources_wanted = Resources(workers=workers)
+
+    def work(self, context: Context) -> Work:
+        return Stage(spec=self.spec, samples=self.samples, destination=self.locate(self.destination, context))
 
 
 class EvaluateOperator(JobOperator):

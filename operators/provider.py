@@ -17,9 +17,13 @@ def info() -> dict[str, Any]:
                 "hook-class-name": "starloom.operators.hook.StarloomHook",
                 "hook-name": "Starloom",
                 "ui-field-behaviour": {
-                    "hidden-fields": ["login", "extra"],
+                    "hidden-fields": ["login"],
                     "relabeling": {"password": "Token", "schema": "Scheme"},
-                    "placeholders": {"host": "starloom.example.com", "schema": "https"},
+                    "placeholders": {
+                        "host": "starloom.example.com",
+                        "schema": "https",
+                        "extra": '{"space": "news"}',
+                    },
                 },
             }
         ],

@@ -1,7 +1,8 @@
 """Turning locations into a snapshot of the files that they hold now."""
 
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
@@ -9,15 +10,19 @@ from itertools import islice
 
 from starloom.errors import DataError, NotFoundError
 from starloom.spec.snapshot import MAX_FILES, File, Snapshot
-from starloom.storage.store import Store
-from starloom.storage.stores import Stores
+from starloom.storage.store import MARKER, Listing
+
+#: How Hadoop, Spark, Hive, Flume and Flink name what they are still writing.
+_UNFINISHED = re.compile(
+    r"/(_temporary|\.spark-staging|\.hive-staging)|\.(_COPYING_|tmp|inprogress(\.[^/]*)?)$"
+)
 
 
-def pin(locations: Iterable[str], stores: Stores) -> Snapshot:
+def pin(locations: Iterable[str], store_at: Callable[[str], Listing]) -> Snapshot:
     """Pin files, folders and globs. A file that several of them name is taken once."""
     files: dict[str, File] = {}
     for location in locations:
-        found = list(islice(_find(location, stores.at(location)), MAX_FILES + 1))
+        found = list(islice(_find(location, store_at(location)), MAX_FILES + 1))
         if not found:
             raise DataError(f"There are no samples at {location}: it is missing or empty.")
         files.update((file.url, file) for file in sorted(found, key=_natural_order))
@@ -26,11 +31,58 @@ def pin(locations: Iterable[str], stores: Stores) -> Snapshot:
     return Snapshot(files=list(files.values()))
 
 
-def _find(location: str, store: Store) -> Iterator[File]:
+def by_relative_path(locations: Iterable[str], snapshot: Snapshot) -> dict[str, File]:
+    """The files by their path below the folder that the locations share.
+
+    Hive's `key=value` folders stay in the path, because they are columns.
+    """
+    paths = [file.url.split("/") for file in snapshot.files]
+    shared = os.path.commonprefix(  # noqa: RUF071 (of names, not characters)
+        [*(path[:-1] for path in paths), *(place.rstrip("/").split("/") for place in locations)]
+    )
+    keys = [name for name in shared if "=" in name]
+    return {
+        "/".join(filter(None, keys + path[len(shared) :])): file
+        for path, file in zip(paths, snapshot.files, strict=True)
+    }
+
+
+def is_finished(location: str, store: Listing, marker: str | None = MARKER) -> bool:
+    """Whether a file is there, or a folder has its marker. A glob's is in the folder before the pattern.
+
+    With no marker to look for, a folder is finished when it has samples and nothing is being written.
+    """
+    names = location.rstrip("/").split("/")
+    folder = "/".join(names[: _fixed_names(names)])
+    for url in (location, f"{folder}/{marker}") if marker else (location,):
+        with suppress(NotFoundError):
+            return bool(store.stat(url))
+    if marker:
+        return False
+    met = []
+
+    def note(url: str) -> bool:
+        """Folders are met too, so an empty `_temporary` is seen."""
+        met.append(url)
+        return True
+
+    files = [file.url for file in store.list(folder, note)]
+    return not any(_UNFINISHED.search(url.removeprefix(folder)) for url in met + files) and any(
+        _find(location, store)
+    )
+
+
+def _fixed_names(names: list[str]) -> int:
+    return next((i for i, name in enumerate(names) if re.search(r"[*?[]", name)), len(names))
+
+
+def _find(location: str, store: Listing) -> Iterator[File]:
     with suppress(NotFoundError):
         return iter([store.stat(location)])
     names = location.rstrip("/").split("/")
-    fixed = next((i for i, name in enumerate(names) if re.search(r"[*?[]", name)), len(names))
+    fixed = _fixed_names(names)
+    if location.endswith("://"):
+        names, fixed = [*names, ""], 2
     # A folder's own name may hold brackets, so it is tried as it stands before it is a pattern.
     if fixed < len(names) and any(store.list(location)):
         fixed = len(names)
@@ -40,7 +92,11 @@ def _find(location: str, store: Store) -> Iterator[File]:
         return not any(map(_is_bookkeeping, below)) and _matches(below, names[fixed:], so_far)
 
     listed = store.list("/".join(names[:fixed]) or "/", partial(matches, so_far=True))
-    return (file for file in listed if file.size and matches(file.url, so_far=False))
+    return (
+        file
+        for file in listed
+        if file.size and not file.url.endswith("_$folder$") and matches(file.url, so_far=False)
+    )
 
 
 def _matches(names: list[str], pattern: list[str], so_far: bool) -> bool:
@@ -54,7 +110,7 @@ def _matches(names: list[str], pattern: list[str], so_far: bool) -> bool:
 
 def _is_bookkeeping(name: str) -> bool:
     """Spark's and Hadoop's markers, checksums and unfinished files."""
-    return (name.startswith(("_", ".")) and "=" not in name) or name.endswith("._COPYING_")
+    return (name.startswith(("_", ".")) and "=" not in name) or bool(_UNFINISHED.search(f"/{name}"))
 
 
 def _natural_order(file: File) -> tuple[list[str | int], str]:

@@ -3,29 +3,48 @@
 import threading
 from collections.abc import Mapping
 
-from starloom.spec.access import S3Access
-from starloom.spec.locations import scheme_of
+from starloom.errors import SpecError
+from starloom.spec import locations
+from starloom.spec.access import Access
 from starloom.storage.folder import FolderStore
 from starloom.storage.store import Store
 
-_FOLDERS = FolderStore()
+#: Seconds of trouble that are ridden out: by a job, and by a command that somebody waits for.
+JOB_PATIENCE, COMMAND_PATIENCE = 180.0, 15.0
 
 
 class Stores:
-    def __init__(self, access: Mapping[str, S3Access] | S3Access, *, patient: bool = True) -> None:
+    def __init__(self, access: Mapping[str, Access] | Access, patience: float = JOB_PATIENCE) -> None:
         """Take one access for every URL, or one for each of some folders."""
-        self._access = {"s3:/": access} if isinstance(access, S3Access) else access
-        self._patient = patient
-        self._open: dict[str, Store] = {}
+        self._access = {"": access} if isinstance(access, Access) else access
+        self._patience = patience
+        self._open: dict[tuple[str, str, str], Store] = {}
         self._lock = threading.Lock()
 
     def at(self, url: str) -> Store:
-        if not scheme_of(url):
-            return _FOLDERS
-        from starloom.storage.s3 import S3Store  # boto3 is slow to import
-
-        root = max((r for r in self._access if url.startswith(f"{r.rstrip('/')}/")), key=len, default="")
+        within = (root for root in self._access if not root or f"{url}/".startswith(f"{root.rstrip('/')}/"))
+        root, scheme = max(within, key=len, default=""), locations.scheme_of(url)
+        key = root, scheme, locations.split(url)[0] if scheme == "hdfs" else ""
         with self._lock:
-            if root not in self._open:
-                self._open[root] = S3Store(self._access.get(root, S3Access()), patient=self._patient)
-            return self._open[root]
+            if key not in self._open:
+                self._open[key] = self._connect(self._access.get(root, Access()), *key[1:])
+            return self._open[key]
+
+    def _connect(self, access: Access, scheme: str, cluster: str) -> Store:
+        """Each store's library is slow to import."""
+        match scheme:
+            case "":
+                return FolderStore(self._patience)
+            case "s3":
+                from starloom.storage.s3 import S3Store
+
+                return S3Store(access.s3, self._patience)
+            case "cos":
+                from starloom.storage.cos import CosStore
+
+                return CosStore(access.cos, self._patience)
+            case "hdfs":
+                from starloom.storage.hdfs import HdfsStore
+
+                return HdfsStore(access.hdfs, cluster, self._patience)
+        raise SpecError(f"{scheme}:// is not a store. Give a folder, or an s3://, cos:// or hdfs:// URL.")

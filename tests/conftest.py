@@ -20,7 +20,10 @@ def isolated(tmp_path_factory):
     """No test sees the user's own home, server, Airflow or cloud."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("AWS_", "AIRFLOW", "STARLOOM_")) and name != "STARLOOM_TEST_DATA":
+            if (
+                name.startswith(("AWS_", "COS_", "TENCENTCLOUD_", "HADOOP_", "AIRFLOW", "STARLOOM_"))
+                and name != "STARLOOM_TEST_DATA"
+            ):
                 patch.delenv(name)
         patch.setenv("STARLOOM_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")

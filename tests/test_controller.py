@@ -10,10 +10,11 @@ from alembic.migration import MigrationContext
 from starloom.cluster.backend import Observation
 from starloom.cluster.planner import Capacity
 from starloom.errors import NotFoundError, SpecError, StarloomError
-from starloom.server import jobs, owners, retention, submission, versions
+from starloom.server import jobs, owners, retention, snapshots, submission, versions
 from starloom.server.catalog import Catalog
 from starloom.server.controller import Controller
-from starloom.server.tables import Base, SnapshotRow, now
+from starloom.server.people import Caller
+from starloom.server.tables import Base, now
 from starloom.spec.api import JobRequest, PublishRequest, TaskOwner, UserOwner
 from starloom.spec.loading import load_spec
 from starloom.spec.manifest import BestEpoch, Manifest, Position, manifest_path
@@ -23,6 +24,7 @@ from starloom.storage.checkpoints import write_manifest
 from starloom.storage.folder import FolderStore
 from tests.support.samples import spec_for
 
+ADMIN = Caller("admin", True, {"default": "owner"})
 SNAPSHOT = Snapshot(files=[File(url="/a.csv", size=1, version="1")])
 
 
@@ -31,11 +33,12 @@ class Puppet:
 
     def __init__(self, assignment):
         self.assignment, self.written, self.outcome, self.asked_to_stop = assignment, [], None, False
+        self.renewals = []
 
     def checkpoint(self, **position):
         path = manifest_path(self.assignment.attempt, len(self.written) + 1)
         manifest = Manifest(position=Position(step=len(self.written), **position), parts=[])
-        self.written.append(write_manifest(FolderStore(), f"{self.assignment.folder}/{path}", manifest))
+        self.written.append(write_manifest(FolderStore(0), f"{self.assignment.folder}/{path}", manifest))
         return self.written[-1]
 
 
@@ -44,7 +47,7 @@ class World:
         self.catalog, self.puppets, self.latest = Catalog(folder), {}, {}
         self.controller = Controller(self.catalog, self)
         with self.catalog.transaction() as session:
-            session.add(SnapshotRow(id=SNAPSHOT.id, content=SNAPSHOT))
+            snapshots.add(session, "default", SNAPSHOT)
 
     def capacity(self):
         return Capacity(slots=2)
@@ -59,6 +62,9 @@ class World:
     def stop(self, name):
         self.puppets[name].asked_to_stop = True
 
+    def renew(self, name, credentials):
+        self.puppets[name].renewals.append(credentials.links)
+
     def release(self, name):
         assert self.puppets[name].outcome
 
@@ -66,13 +72,13 @@ class World:
         work = Train(spec=load_spec(spec_for("x", **sections)).spec, samples=SNAPSHOT.id, data_end=data_end)
         request = JobRequest(key=key, work=work, owner=owner or UserOwner(name="me"), deadline=deadline)
         with self.catalog.transaction() as session:
-            job_id = submission.submit(session, self.catalog, request).id
+            job_id = submission.submit(session, self.catalog, ADMIN, "default", request).id
         return self.job(job_id).id
 
     def job(self, job_id):
         self.controller.tick()
         with self.catalog.transaction() as session:
-            return jobs.view(session, jobs.find(session, job_id), self)
+            return jobs.view(session, ADMIN, jobs.find(session, job_id), self)
 
     def fail(self, job_id, cause):
         self.latest[job_id].outcome = Outcome(failure=Failure(cause=cause, message=cause))
@@ -86,12 +92,12 @@ class World:
     def publish(self, reference):
         with self.catalog.transaction() as session:
             return versions.publish(
-                session, versions.find(session, reference), PublishRequest(gate={"auc": ">= 0.6"})
+                session, versions.find(session, "default", reference), PublishRequest(gate={"auc": ">= 0.6"})
             )
 
     def resolve(self, reference):
         with self.catalog.transaction() as session:
-            return versions.find(session, reference).label
+            return versions.find(session, "default", reference).label
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What happens when a DAG is parsed, and one whole run of the example."""
 
 from datetime import timedelta
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pendulum
@@ -38,6 +39,30 @@ def test_the_flow_joins_its_tasks_and_passes_airflows_arguments_on():
         "publish": {"train", "evaluate", "export"},
     }
     assert ({task.retries for task in dag.tasks}, dag.max_active_runs, dag.fileloc) == ({4}, 2, __file__)
+
+
+def test_the_flow_can_wait_for_its_partitions_and_stage_them():
+    dag = flow(wait_for_marker=timedelta(hours=2), stage_to="cos://b-1/staged", hdfs_conn_id="w")
+    chain = ["wait_for_samples", "pin_samples", "stage", "train"]
+    assert all(first in dag.get_task(then).upstream_task_ids for first, then in pairwise(chain))
+    assert (dag.get_task(chain[0]).timeout, {task.hdfs_conn_id for task in dag.tasks}) == (7200, {"w"})
+
+
+def test_a_webhdfs_connection_names_its_namenodes_as_its_provider_does():
+    from airflow.sdk import Connection
+
+    from starloom.operators.connections import access_from
+
+    extra = '{"use_ssl": true, "verify": "False"}'
+    connection = Connection(
+        conn_id="w", conn_type="webhdfs", host="a, b:1", port=9871, login="etl", extra=extra
+    )
+    found = access_from({"hdfs": connection}).hdfs
+    assert (found.namenodes, found.user, found.verify) == (
+        {"*": ["https://a:9871", "https://b:1"]},
+        "etl",
+        False,
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,19 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from starloom.errors import DataError
-from starloom.feed.decoding import Decoder
 from starloom.feed.keys import keys_of, salt_of
 from starloom.feed.scaling import Scaler
-from starloom.spec.loading import load_spec
-from starloom.storage import delimited
-from starloom.storage.blocks import Columns
-from starloom.storage.pinning import pin
-from starloom.training.communicator import Communicator
-from starloom.training.order import Order
-from starloom.training.reader import Reader
-from starloom.training.source import Source
-from tests.support.engine import STORES, silent
-from tests.support.samples import spec_for
+from starloom.storage.formats import records
+from starloom.storage.formats.base import Columns
+from tests.support import engine
 
 FEATURES = {
     "categorical": ["item"],
@@ -33,18 +25,8 @@ FEATURES = {
 HEADER = "item,seen,price,click\n"
 
 
-def open_source(path, columns):
-    return Source(pin([str(path)], STORES), STORES, columns, Communicator(), silent())
-
-
 def decode(path, features=FEATURES, **data):
-    decoder = Decoder(load_spec(spec_for("x", features=features, data=data)).spec, "train")
-    source = open_source(path, decoder.columns)
-    rows = Reader(source, Order(source.sizes, 1, 1000, None), decoder).read(0, source.rows)
-    return {
-        name: array.to_pylist() if isinstance(array, pa.Array) else array.tolist()
-        for name, array in rows.items()
-    }
+    return engine.decode(path, features, **data)
 
 
 def saved(tmp_path, content):
@@ -63,6 +45,12 @@ def saved(tmp_path, content):
         HEADER.replace("\n", "\r") + "7,1|2|3,1.5,1\r,,,0\r",
         '\n"item", seen , price,click\n"7.0",1| 2|3|, 15e-1 ,True\n,|,NA,false\n\n',
         'note,click,price,seen,item\n"two\nlines",1.0,+1.5,1|2|3,7\n5" disk,0,null,,\n',
+        "Item;SEEN; Price ;Click\r\n7;1|2|3;1,5;1\r\n;;;\r\n  \r\n;;;0\r\n;;;\r\n",
+        "item\tseen\tprice\tclick\n7\t1|2|3\t1.5\t+1\n\t\t\t-1\n",
+        "Clicks, by item\n\n" + HEADER + "7,1|2|3,1.5,yes\n,,,no\n",
+        "\ufeffsep=;\nClicks;2026;;\n;;;\nitem;seen;price;click\n7;1|2|3;1.5;1\n;;;0",
+        '"Wrapped\nnote",' + HEADER + "a,7,1|2|3,1.5,1\nb,,,,0\n",
+        {"ITEM": [7, None], "Seen": ["1|2|3", ""], "price": [1.5, None], "click": [1, -1]},
         {"item": [7, None], "seen": [[1, 2, None, 3], None], "price": [1.5, None], "click": [True, False]},
         {"click": [1.0, 0.0], "item": [7.0, np.nan], "seen": ["1|2|3", None], "price": ["1.5", None]},
     ],
@@ -70,8 +58,8 @@ def saved(tmp_path, content):
 def test_the_same_rows_decode_alike_however_they_were_saved(tmp_path, content):
     seven, two, three = keys_of(pa.array([7, 2, 3]), salt_of("item")).tolist()
     rows = decode(saved(tmp_path, content))
-    np.testing.assert_array_equal(rows.pop("numbers"), [[1.5], [np.nan]])
     assert rows == {
+        "numbers": [[1.5], [None]],
         "ids_4": [[seven], [0]],
         "list_0": [[two, three], []],
         "labels": [[1], [0]],
@@ -94,12 +82,32 @@ GOOD = {"item": [1, 2], "seen": ["1", "2"], "price": [1, 2], "click": [0, 1]}
         (HEADER + '1,2,3,0\n1,2,"1,5",0\n', 'line 3: number "price" is "1,5"; expected a number.'),
         (HEADER + "1,2,3,0\n\n1,2,3\n", "line 4: there are 3 fields, and the header has 4."),
         (HEADER + '1,2,3,0\n1,"2,3,0\n1,2,3,0\n', "line 3: a quote is never closed"),
-        (HEADER.encode() + b"caf\xe9,2,3,0\n", "cannot be read as UTF-8"),
-        (HEADER.encode("utf-16"), "cannot be read as UTF-8"),
+        (
+            HEADER.encode() + b"caf\xe9,2,3,0\n",
+            "line 2: this is not UTF-8. Save it as UTF-8, or set data.format.enc",
+        ),
+        (HEADER.encode("utf-16"), "set data.format.encoding"),
         (HEADER, "There are no rows in"),
         ("", "There are no rows in"),
-        ("item;seen;price;click\n1;2;3;0\n", "is not separated by commas"),
-        ("item,seen,Price,click\n1,2,3,0\n", 'has no column "price". Did you mean "Price"?'),
+        (
+            "item;seen;price;click\n1;2;1,234;0\n",
+            'is "1,234"; expected a number. For commas in numbers, set data.format.decimal',
+        ),
+        ("item:seen:price:click\n1:2:3:0\n", "see data.format.delimiter"),
+        ("1,2,3,0\n4,5,6,1\n", "It has no header, so its columns are named by data.format.columns."),
+        ("item,seen,prize,click\n1,2,3,0\n", 'has no column "price". Did you mean "prize"?'),
+        ("item,seen,PRICE,Price,click\n1,2,3,4,0\n", 'has two columns named "price"'),
+        (HEADER + '1,"2,3,0\n1,"5 disk,3,0\n', "line 2: a quote is never closed"),
+        (HEADER + "1,2,3,0\n1,2,3,-1\n", 'line 3: label "click" is -1, and 0 in other rows.'),
+        pytest.param(
+            HEADER + "1," + "2|" * 100_000 + "2,3,0\n", 'line 2: "seen" has 100,001 values', id="long list"
+        ),
+        pytest.param(
+            HEADER + "1," + "2" * 2**22 + ",3,0\n",
+            "line 2: a quote is never closed, or the record is longer",
+            id="long line",
+        ),
+        pytest.param("c," * 10_000 + HEADER + "0," * 10_003 + "0", "more than 10,000 columns", id="wide"),
         ("item,seen,price,click,click\n1,2,3,0,1\n", 'has two columns named "click"'),
         (GOOD | {"click": [0, None]}, 'rows.parquet, row 2: label "click" is missing'),
         (GOOD | {"item": [[1], [2]]}, 'id "item" has type list'),
@@ -112,6 +120,24 @@ def test_bad_rows_are_named(tmp_path, content, message):
     with pytest.raises(DataError) as refusal:
         decode(saved(tmp_path, content))
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (b"7\t\xe5\x90\x8d\t1234.5\t1\n", {"columns": ["item", "seen", "price", "click"]}),
+        (HEADER + "7,名,1234.5,1\n", {"columns": ["a", "b"]}),
+        ((HEADER + "7,名,1234.5,1\n").encode("utf-16"), {"encoding": "utf-16"}),
+        ((HEADER + "7,名,1234.5,1\n").encode("gbk"), {"encoding": "gbk"}),
+        ("item;seen;price;click\n7;名;1.234,5;1\n", {"decimal": ","}),
+        (HEADER + '7,名,"1,234.5",1\n', {"decimal": "."}),
+        ("item:seen:price:click\n7:名:1234.5:1\n", {"delimiter": ":"}),
+        ("note," + HEADER + '"5 disk,7,名,1234.5,1\n', {"quoted": False}),
+    ],
+)
+def test_the_key_that_an_error_names_settles_it(tmp_path, content, options):
+    clean = decode(saved(tmp_path, HEADER + "7,名,1234.5,1\n"))
+    assert decode(saved(tmp_path, content), format=options) == clean
 
 
 def test_text_is_not_taken_for_a_list_without_a_separator(tmp_path):
@@ -130,7 +156,7 @@ def test_a_truncated_parquet_file_and_an_unknown_format_are_named(tmp_path):
     with pytest.raises(DataError, match=r"rows\.parquet cannot be read as Parquet"):
         decode(path)
     (tmp_path / "README").write_text("hello")
-    with pytest.raises(DataError, match="README is neither Parquet nor"):
+    with pytest.raises(DataError, match="README does not tell its format"):
         decode(tmp_path / "README")
 
 
@@ -146,8 +172,10 @@ def test_csv_blocks_hold_exactly_the_rows_that_were_written(tmp_path_factory, ro
     ).writerows([("a", "b"), *rows])
     columns = Columns(["a", "b"])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(delimited, "BLOCK_BYTES", block_bytes)
-        source = open_source(saved(tmp_path_factory.mktemp("csv"), text.getvalue()), columns)
+        patch.setattr(records, "BLOCK_BYTES", block_bytes)
+        source = engine.open_source(
+            saved(tmp_path_factory.mktemp("csv"), text.getvalue()), columns, keeps_empty_rows=True
+        )
         batches = [batch for block in range(len(source.sizes)) for batch in source.read(block, columns)]
     assert [tuple(row.values()) for batch in batches for row in batch.to_pylist()] == rows
 

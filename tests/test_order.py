@@ -5,13 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from starloom.storage.blocks import Columns
-from starloom.storage.pinning import pin
-from starloom.training.communicator import Communicator
+from starloom.storage.formats.base import Columns
 from starloom.training.order import Order
 from starloom.training.reader import Reader, prefetched
-from starloom.training.source import Source
-from tests.support.engine import STORES, silent
+from tests.support.engine import open_source
 from tests.support.samples import clicks, write_parts
 
 
@@ -89,7 +86,7 @@ class RowNumbers:
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     folder = write_parts(tmp_path_factory.mktemp("clicks"), clicks(3000), [1700, 1, 1299], row_group_size=400)
-    return Source(pin([folder], STORES), STORES, RowNumbers.columns, Communicator(), silent())
+    return open_source(folder, RowNumbers.columns)
 
 
 @given(offset=st.integers(0, 29), rank=st.integers(0, 2))

@@ -18,8 +18,8 @@ from starloom.spec.work import Export, Predict
 from starloom.storage.stores import Stores
 from tests.support import own_models
 from tests.support.processes import eventually, free_port, is_gone, server_of, starloom
-from tests.support.s3 import SECRET
 from tests.support.samples import clicks, write_parts, write_spec
+from tests.testbed.server import SECRET
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_every_route_needs_the_token(http):
 
 def test_malformed_requests_are_refused_without_echoing_secrets(http, client):
     answer = http.post(
-        "/v1/jobs", json={"key": "k", "access": {"secret_key": SECRET}, "code": {"../a.py": ""}}
+        "/v1/jobs", json={"key": "k", "access": {"s3": {"secret_key": SECRET}}, "code": {"../a.py": ""}}
     )
     assert answer.status_code == 422
     assert "body.work: this key is required" in answer.json()["message"]

@@ -1,35 +1,20 @@
-"""The contract of every store, and pinning over it. The live tests run these against MinIO too."""
+"""The contract of every store, and pinning over it. The live tests run it against the real servers."""
 
 import io
+import random
 
 import pytest
 
-from starloom.errors import DataError, NotFoundError, StarloomError, UnavailableError
-from starloom.spec.access import S3Access
-from starloom.storage.pinning import pin
-from starloom.storage.stores import Stores
-from tests.support.processes import free_port
-from tests.support.s3 import SECRET
-
-
-class Place:
-    def __init__(self, root, access):
-        self.root, self.stores = root, Stores(access)
-        self.store = self.stores.at(f"{root}/")
-
-    def put(self, name, content=b"x"):
-        self.store.write(f"{self.root}/{name}", io.BytesIO(content))
-        return f"{self.root}/{name}"
-
-    def pinned(self, *patterns):
-        files = pin([f"{self.root}/{pattern}" for pattern in patterns], self.stores).files
-        return [file.url.removeprefix(f"{self.root}/") for file in files]
+from starloom.errors import DataError, NotFoundError
+from starloom.spec.access import Access
+from starloom.storage.pinning import is_finished
+from tests.support.places import Place
 
 
 @pytest.fixture(params=["folder", "s3"])
 def place(request, tmp_path):
     if request.param == "folder":
-        return Place(str(tmp_path), S3Access())
+        return Place(str(tmp_path), Access())
     return Place(request.getfixturevalue("bucket"), request.getfixturevalue("s3_server").access)
 
 
@@ -64,6 +49,9 @@ def test_pinning_takes_files_folders_and_globs_and_skips_bookkeeping(place):
         "d/.part.crc",
         "d/_temporary/part-0.csv",
         "d/a.csv._COPYING_",
+        "d/events.17.tmp",
+        "d/dt=3_$folder$",
+        "d/.spark-staging-1/dt=1/part-0.csv",
         "e[1]/a.csv",
     ]:
         place.put(name)
@@ -77,14 +65,44 @@ def test_pinning_takes_files_folders_and_globs_and_skips_bookkeeping(place):
         place.pinned("d", "d/dt=3")
 
 
-def test_a_missing_bucket_is_named(s3_server):
-    with pytest.raises(StarloomError, match="s3://no-such-bucket/a: S3 answered NoSuchBucket"):
-        pin(["s3://no-such-bucket/a"], Stores(s3_server.access))
-
-
-def test_a_server_that_is_down_is_a_passing_trouble():
-    access = S3Access(
-        key_id="a", secret_key=SECRET, region="us-east-1", endpoint=f"http://127.0.0.1:{free_port()}"
+def test_a_file_is_replaced_whole_and_removed_alone(place):
+    neighbour, url = place.put("ab"), place.put("a", b"first")
+    assert (place.store.read(place.put("a", b"second")), place.store.read(place.put("a", b""))) == (
+        b"second",
+        b"",
     )
-    with pytest.raises(UnavailableError, match="did not answer"):
-        Stores(access, patient=False).at("s3://b/k").read("s3://b/k")
+    assert list(place.store.list(url)) == []
+    place.store.remove(url)
+    assert [file.url for file in place.store.list(place.root)] == [neighbour]
+
+
+def test_any_range_of_a_file_of_several_parts_is_read(place, monkeypatch):
+    monkeypatch.setattr("starloom.storage.s3.ONE_REQUEST_BYTES", 2**20)
+    chance = random.Random(0)
+    content = chance.randbytes(17 * 2**20 + 5)
+    file = place.store.stat(place.put("large", content))
+    for start, stop in [
+        (0, len(content)),
+        *(sorted(chance.sample(range(len(content)), 2)) for _ in range(3)),
+    ]:
+        assert place.store.read_range(file, start, stop) == content[start:stop]
+
+
+def test_a_file_that_became_shorter_is_an_error(place):
+    file = place.store.stat(place.put("file", b"0123456789"))
+    place.put("file", b"01")
+    with pytest.raises(DataError, match="changed or removed"):
+        place.store.read_range(file, 5, 10)
+
+
+def test_a_partition_is_finished_by_its_marker_or_when_nothing_is_being_written(place):
+    def finished(name, **arguments):
+        return is_finished(f"{place.root}/{name}", place.store, **arguments)
+
+    place.put("d/part-0.csv")
+    unfinished = place.put("d/part-1.csv._COPYING_")
+    assert (finished("d"), finished("d", marker=None), finished("d/part-0.csv")) == (False, False, True)
+    place.store.remove(unfinished)
+    assert (finished("d"), finished("d", marker=None), finished("e", marker=None)) == (False, True, False)
+    place.put("d/_SUCCESS", b"")
+    assert (finished("d"), finished("d/*.csv")) == (True, True)

@@ -29,6 +29,10 @@ class NotFoundError(StarloomError):
     """There is no such job, model, space or object."""
 
 
+class ForbiddenError(StarloomError):
+    """The user's role does not allow this."""
+
+
 class ConflictError(StarloomError):
     """The request contradicts what is already recorded."""
 

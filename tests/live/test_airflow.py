@@ -17,8 +17,8 @@ from starloom.storage.stores import Stores
 from tests.live.airflow_up import Run, Up
 from tests.support import own_models
 from tests.support.processes import eventually, is_gone, launcher_of, server_of
-from tests.support.s3 import KEY_ID, SECRET
 from tests.support.samples import clicks, write_parts
+from tests.testbed.server import KEY_ID, SECRET
 
 
 @pytest.fixture(scope="module")

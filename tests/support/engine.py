@@ -8,31 +8,64 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
-from starloom.spec.access import Credentials, S3Access
+from starloom.feed.selection import Selection
+from starloom.spec.access import Access, Credentials
+from starloom.spec.data import Format
 from starloom.spec.loading import load_spec
 from starloom.spec.work import Assignment, Train
 from starloom.storage.checkpoints import Checkpoint, find_manifest
 from starloom.storage.folder import FolderStore
+from starloom.storage.formats.base import Reading
+from starloom.storage.inputs import InputFiles
 from starloom.storage.pinning import pin
 from starloom.storage.stores import Stores
 from starloom.training.communicator import Communicator
+from starloom.training.order import Order
+from starloom.training.reader import Reader
 from starloom.training.reporter import Reporter
+from starloom.training.source import Source
 from starloom.worker.jobs import Worker
 from starloom.worker.launcher import run_here
+from tests.support.samples import spec_for
 
-STORES = Stores(S3Access())
+STORES = Stores(Access())
 
 
 def silent():
     return Reporter(0, lambda _: None)
 
 
+def open_source(location, columns, /, team=None, keeps_empty_rows=False, **options):
+    reading = Reading(Format(**options), columns.names, keeps_empty_rows)
+    return Source(
+        pin([str(location)], STORES.at), InputFiles(Credentials), reading, team or Communicator(), silent()
+    )
+
+
+def decode(location, features, model=None, **data):
+    """Every row that training would see, in order, as lists by the decoder's names."""
+    selection = Selection(
+        load_spec(spec_for("x", features=features, data=data, model=model or {})).spec, True, False
+    )
+    source = selection.apply(
+        open_source(location, selection.all_columns, **selection.spec.data.format.model_dump())
+    ).kept
+    rows = Reader(source, Order(source.sizes, 1, 1000, None), selection.decoder).read(0, source.rows)
+    return {
+        name: array.to_pylist()
+        if isinstance(array, pa.Array)
+        else np.where(array == array, array, None).tolist()
+        for name, array in rows.items()
+    }
+
+
 def assign(source, scratch, work=None, samples=None, **fields):
     """An assignment to train by a spec or, given `work`, to do that on `samples`."""
     spec = load_spec(source).spec
     places = {"samples": samples or spec.data.train, "validation": spec.data.validation}
-    snapshots = {name: pin(locations, STORES) for name, locations in places.items() if locations}
+    snapshots = {name: pin(locations, STORES.at) for name, locations in places.items() if locations}
     work = work or Train(
         spec=spec, samples="samples", validation="validation" if spec.data.validation else None
     )
@@ -51,7 +84,7 @@ def assign(source, scratch, work=None, samples=None, **fields):
 
 def run_inline(*arguments, **fields):
     """With one worker in this process, which is quick once TensorFlow is imported."""
-    return Worker(assign(*arguments, **fields), Credentials(), Communicator(), silent()).run()
+    return Worker(assign(*arguments, **fields), Credentials, Communicator(), silent()).run()
 
 
 def launch(source, scratch, *arguments, **fields):
@@ -68,8 +101,8 @@ def run_workers(*arguments, **fields):
 
 def state_of(checkpoint):
     """Every array of a checkpoint, however its rows were shared out."""
-    ref, _ = find_manifest(FolderStore(), getattr(checkpoint, "url", checkpoint))
-    opened, pieces = Checkpoint(FolderStore(), ref), defaultdict(list)
+    ref, _ = find_manifest(FolderStore(0), getattr(checkpoint, "url", checkpoint))
+    opened, pieces = Checkpoint(FolderStore(0), ref), defaultdict(list)
     for group in {part.group for part in opened.manifest.parts}:
         for arrays in opened.arrays(group):
             for name, array in arrays.items():

@@ -5,23 +5,17 @@ from typing import Annotated
 import typer
 
 from starloom.cli.following import finish, watch
-from starloom.cli.output import AsJson, out, show, show_table
+from starloom.cli.options import Limit
+from starloom.cli.output import AsJson, group, out, show, show_table
 from starloom.client import Client
 from starloom.errors import SpecError
 
-app = typer.Typer(help="List, inspect, cancel and replay jobs.")
+app, by_default = group("List, inspect, cancel and replay jobs.")
 
 JobId = Annotated[int, typer.Argument(metavar="ID", min=0)]
-Limit = Annotated[int, typer.Option(min=1, max=1000, help="How many of the newest to show.")]
 
 
-@app.callback(invoke_without_command=True)
-def by_default(context: typer.Context, as_json: AsJson = False) -> None:
-    if context.invoked_subcommand is None:
-        list_jobs(as_json=as_json)
-
-
-@app.command("list")
+@by_default
 def list_jobs(
     active: Annotated[bool, typer.Option("--active", help="Only those that have not ended.")] = False,
     limit: Limit = 50,
@@ -49,7 +43,9 @@ def show_job(job_id: JobId, as_json: AsJson = False) -> None:
         {"attempt": a.number, "from": a.started, "to": a.ended, "ended by": a.failure and a.failure.cause}
         for a in job.attempts
     ]
-    fields = job.summary() | job.model_dump(include={"kind", "state", "reason", "workers", "progress"})
+    fields = job.summary() | job.model_dump(
+        include={"kind", "space", "user", "state", "reason", "workers", "progress"}
+    )
     show(
         fields | {"owner": job.owner, "attempts": attempts, "failure": job.failure and job.failure.message},
         as_json,
@@ -107,7 +103,7 @@ def rerun(
 
         # A job that succeeded keeps only its last checkpoint, after which nothing is left to do.
         afresh = from_start or client.job(job_id).state == "succeeded"
-        show(replay(assignment, from_start=afresh, debug=debug), as_json)
+        show(replay(client, assignment, from_start=afresh, debug=debug), as_json)
     elif from_start or debug:
         raise SpecError("--from-start and --debug go with --local.")
     else:

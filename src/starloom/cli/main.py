@@ -1,6 +1,7 @@
 """The `starloom` command, and its commands that have no subcommands."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,8 +9,22 @@ from typing import Annotated
 import typer
 
 from starloom import __version__
-from starloom.cli import demo, doctor, horovod_build, jobs, models, server, up
+from starloom.cli import (
+    data,
+    datasets,
+    demo,
+    doctor,
+    drive,
+    horovod_build,
+    jobs,
+    models,
+    server,
+    spaces,
+    up,
+    users,
+)
 from starloom.cli.following import finish
+from starloom.cli.options import Detach, FormatText, Samples, Workers, format_of
 from starloom.cli.output import AsJson, err
 from starloom.client import Client
 from starloom.errors import StarloomError
@@ -18,8 +33,6 @@ from starloom.spec.job import Resources
 from starloom.spec.work import Predict
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-Detach = Annotated[bool, typer.Option("--detach", help="Start the job and leave it running.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -33,8 +46,13 @@ def starloom(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
+    space: Annotated[
+        str | None, typer.Option(help="The space to work in, in place of $STARLOOM_SPACE.")
+    ] = None,
 ) -> None:
     """Train feed models on Horovod workers, from Airflow or from here."""
+    if space:
+        os.environ["STARLOOM_SPACE"] = space
 
 
 @app.command()
@@ -51,10 +69,11 @@ def train(
 @app.command()
 def predict(
     model: models.Reference,
-    samples: models.Samples,
+    samples: Samples,
     output: Annotated[str, typer.Option("--output", "-o", help="The Parquet file to write.")],
     keep: Annotated[list[str] | None, typer.Option(help="Columns to copy. Repeat it, or use commas.")] = None,
-    workers: models.Workers = 1,
+    workers: Workers = 1,
+    format_text: FormatText = None,
     detach: Detach = False,
     as_json: AsJson = False,
 ) -> None:
@@ -62,7 +81,11 @@ def predict(
     client = Client()
     columns = [name.strip() for names in keep or [] for name in names.split(",")]
     work = Predict(
-        model=model, samples=client.pin(samples), output=locations.resolve(output, Path()), keep=columns
+        model=model,
+        samples=client.pin(samples),
+        output=locations.resolve_output(output, Path()),
+        keep=columns,
+        format=format_of(format_text),
     )
     finish(client, client.start(work, Resources(workers=workers)), as_json=as_json, detach=detach)
 
@@ -78,7 +101,11 @@ app.command()(up.up)
 app.command()(doctor.doctor)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(models.app, name="models")
-app.add_typer(server.spaces, name="spaces")
+app.add_typer(data.app, name="data")
+app.add_typer(datasets.app, name="datasets")
+app.add_typer(drive.app, name="drive")
+app.add_typer(spaces.app, name="spaces")
+app.add_typer(users.app, name="users")
 app.add_typer(server.app, name="server")
 
 

@@ -1,37 +1,29 @@
 """`starloom models`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from starloom.cli.following import finish
-from starloom.cli.jobs import Limit
-from starloom.cli.output import AsJson, show, show_table
+from starloom.cli.options import FormatText, Limit, Samples, Workers, format_of
+from starloom.cli.output import AsJson, group, show, show_table
 from starloom.client import Client
+from starloom.errors import NotFoundError
 from starloom.spec import locations
 from starloom.spec.api import VersionView
 from starloom.spec.job import Resources
 from starloom.spec.work import Evaluate, Export
 
-app = typer.Typer(help="List, inspect, evaluate, publish and export model versions.")
+app, by_default = group("List, inspect, evaluate, publish and export model versions.")
 
 Reference = Annotated[
     str, typer.Argument(metavar="MODEL", help="NAME@NUMBER, NAME@latest, or NAME for the served one.")
 ]
-Samples = Annotated[
-    list[str], typer.Argument(metavar="INPUT...", help="Files, folders or globs, here or in S3.")
-]
-Workers = Annotated[int, typer.Option(min=1, max=1024, help="How many workers share the tables.")]
 
 
-@app.callback(invoke_without_command=True)
-def by_default(context: typer.Context, as_json: AsJson = False) -> None:
-    if context.invoked_subcommand is None:
-        list_versions(as_json=as_json)
-
-
-@app.command("list")
+@by_default
 def list_versions(
     name: Annotated[str | None, typer.Argument()] = None, limit: Limit = 50, as_json: AsJson = False
 ) -> None:
@@ -50,9 +42,10 @@ def show_version(model: Reference, as_json: AsJson = False) -> None:
     client = Client()
     version = client.version(model)
     snapshots = {"files": version.train, "validation_files": version.validation}
-    files = {
-        name: [file.url for file in client.snapshot(id_).files] for name, id_ in snapshots.items() if id_
-    }
+    files: dict[str, list[str]] = {}
+    for name, snapshot_id in snapshots.items():
+        with suppress(NotFoundError):  # a dataset's files are listed only to those who may read it
+            files |= {name: [file.url for file in client.snapshot(snapshot_id).files]} if snapshot_id else {}
     fields = (
         version.model_dump(mode="json")
         if as_json
@@ -62,10 +55,16 @@ def show_version(model: Reference, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def evaluate(model: Reference, samples: Samples, workers: Workers = 1, as_json: AsJson = False) -> None:
+def evaluate(
+    model: Reference,
+    samples: Samples,
+    workers: Workers = 1,
+    format_text: FormatText = None,
+    as_json: AsJson = False,
+) -> None:
     """Measure a version on labelled rows."""
     client = Client()
-    work = Evaluate(model=model, samples=client.pin(samples))
+    work = Evaluate(model=model, samples=client.pin(samples), format=format_of(format_text))
     finish(client, client.start(work, Resources(workers=workers)), as_json=as_json)
 
 
@@ -82,7 +81,7 @@ def export(model: Reference, destination: str, as_json: AsJson = False) -> None:
     client = Client()
     finish(
         client,
-        client.start(Export(model=model, destination=locations.resolve(destination, Path()))),
+        client.start(Export(model=model, destination=locations.resolve_output(destination, Path()))),
         as_json=as_json,
     )
 

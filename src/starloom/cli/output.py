@@ -1,11 +1,13 @@
 """Results go to stdout and everything else to stderr. Users' text is never read as markup."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Annotated, Any
 
 import typer
+from pydantic import BaseModel
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -14,6 +16,21 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on s
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def group(summary: str) -> tuple[typer.Typer, Callable[[Callable[..., None]], Callable[..., None]]]:
+    """A command with subcommands, and a decorator for its `list`, which also runs when none is named."""
+    app = typer.Typer(help=summary)
+
+    def by_default(command: Callable[..., None]) -> Callable[..., None]:
+        @app.callback(invoke_without_command=True)
+        def run(context: typer.Context, as_json: AsJson = False) -> None:
+            if context.invoked_subcommand is None:
+                command(as_json=as_json)
+
+        return app.command("list")(command)
+
+    return app, by_default
 
 
 def show(fields: Mapping[str, Any], as_json: bool) -> None:
@@ -25,6 +42,19 @@ def show(fields: Mapping[str, Any], as_json: bool) -> None:
     for name, value in shown.items():
         text = "\n".join(map(words, value)) if isinstance(value, list) else words(value)
         out.print(Text(f"{name:{width}}", "bold"), "", text.replace("\n", "\n" + " " * (width + 2)))
+
+
+def show_record(record: BaseModel, as_json: bool) -> None:
+    show(record.model_dump(mode="json" if as_json else "python"), as_json)
+
+
+def show_records(name: str, records: Sequence[BaseModel], as_json: bool) -> None:
+    if as_json:
+        show({name: [record.model_dump(mode="json") for record in records]}, as_json)
+    elif records:
+        show_table(list(type(records[0]).model_fields), (list(dict(record).values()) for record in records))
+    else:
+        err.print("There are none.")
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -43,4 +73,5 @@ def words(value: Any) -> str:
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    return "" if value is None else str(value)
+    # Another user may have written it, and a terminal would obey its control codes.
+    return "" if value is None else re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", str(value))

@@ -8,30 +8,34 @@ import traceback
 from pathlib import Path
 
 from starloom.cli.output import err
+from starloom.client import Client
 from starloom.errors import StarloomError
 from starloom.home import home
 from starloom.spec import code
-from starloom.spec.access import Credentials, S3Access
-from starloom.spec.work import Assignment, Export, Predict, Result
+from starloom.spec.access import Access, Credentials
+from starloom.spec.work import Assignment, Export, Predict, Result, Stage
 from starloom.worker.launcher import run_here, worker_environment
 
 
-def replay(original: Assignment, *, from_start: bool, debug: bool) -> dict[str, object]:
+def replay(client: Client, original: Assignment, *, from_start: bool, debug: bool) -> dict[str, object]:
     (replays := home() / "replays").mkdir(exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=f"job-{original.job}-", dir=replays))
     work = original.work
     if isinstance(work, Predict):
         work = work.model_copy(update={"output": str(scratch / "scores.parquet")})
-    elif isinstance(work, Export):
-        work = work.model_copy(update={"destination": str(scratch / "export")})
+    elif isinstance(work, Export | Stage):
+        work = work.model_copy(update={"destination": str(scratch / work.kind)})
     changes = {
         "work": work,
         "folder": str(scratch / "store"),
         "resume": [] if from_start else original.resume,
     }
     assignment = original.model_copy(update=changes)
-    access = S3Access.from_environment()
-    credentials = Credentials(user=access, stores={"s3://": access})
+    access = Access.from_environment()
+    links = {
+        url: link for snapshot in original.snapshots.values() for url, link in client.mount(snapshot).items()
+    }
+    credentials = Credentials(user=access, stores={"": access}, links=links)
     err.print(f"Replaying job {original.job} in {scratch}")
     if debug:
         result: Result | None = _run_in_this_process(assignment, credentials, scratch)
@@ -57,7 +61,7 @@ def _run_in_this_process(assignment: Assignment, credentials: Credentials, scrat
     run_eagerly()
     log_to(sys.stderr)
     try:
-        return Worker(assignment, credentials, Communicator(), Reporter(0, lambda _: None)).run()
+        return Worker(assignment, lambda: credentials, Communicator(), Reporter(0, lambda _: None)).run()
     except Exception as error:
         if sys.stdin.isatty():
             traceback.print_exc()

@@ -1,17 +1,15 @@
-"""`starloom server` and `starloom spaces`: what an administrator does."""
+"""`starloom server`."""
 
 from typing import Annotated
 
 import typer
 from pydantic import SecretStr
 
-from starloom.cli.output import AsJson, err, show, show_table
+from starloom.cli.output import err
 from starloom.client import Client, local_server
-from starloom.spec.access import S3Access
 from starloom.spec.api import AirflowLogin
 
 app = typer.Typer(help="Run, stop and configure the server.", no_args_is_help=True)
-spaces = typer.Typer(help="Show spaces, and set where their checkpoints go.")
 
 
 @app.command()
@@ -43,27 +41,3 @@ def watch_airflow(
     """Let the server ask an Airflow about its tasks, and so stop the jobs of those that have ended."""
     Client().watch_airflow(AirflowLogin(url=url, username=username, password=SecretStr(password)))
     err.print(f"The server now asks {url} about its tasks.")
-
-
-@spaces.callback(invoke_without_command=True)
-def by_default(context: typer.Context, as_json: AsJson = False) -> None:
-    if context.invoked_subcommand is None:
-        list_spaces(as_json)
-
-
-@spaces.command("list")
-def list_spaces(as_json: AsJson = False) -> None:
-    """List spaces and their stores."""
-    found = Client().spaces()
-    if as_json:
-        show({"spaces": [space.model_dump() for space in found]}, as_json)
-    else:
-        show_table(["space", "store"], ((space.name, space.store) for space in found))
-
-
-@spaces.command()
-def set_store(
-    url: Annotated[str, typer.Argument(help="A folder, or s3://bucket/prefix.")], as_json: AsJson = False
-) -> None:
-    """Send new jobs' checkpoints there, with the S3 credentials that are in the environment now."""
-    show(Client().set_store(url, S3Access.from_environment()).model_dump(), as_json)

@@ -1,59 +1,51 @@
 """The server's API as Python calls."""
 
 import getpass
-import os
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
-from urllib.parse import quote
-
-import httpx
-from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from starloom import errors
-from starloom.client import local_server
+from starloom.client.connection import Connection, path_of
+from starloom.client.datasets import Datasets
+from starloom.client.drive import Drive
+from starloom.client.locating import locate
+from starloom.client.users import Users
 from starloom.spec import api, locations
-from starloom.spec.access import REVEAL, S3Access
+from starloom.spec.access import Access, Links
 from starloom.spec.code import bundle
 from starloom.spec.job import Resources
 from starloom.spec.loading import SpecSource, load_spec
+from starloom.spec.people import Role, RoleRequest
 from starloom.spec.snapshot import Snapshot
 from starloom.spec.work import Assignment, Train, Work
-from starloom.storage.pinning import pin
-from starloom.storage.stores import Stores
 
-T = TypeVar("T")
-
-#: Every request is safe to repeat. These are the pauses between tries.
-_PAUSES = (0.0, 0.2, 1.0, 3.0)
 _POLL_SECONDS = 0.2
-
-_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 class Client:
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        """By default `$STARLOOM_URL` and `$STARLOOM_TOKEN` or, without them, this home's own server."""
-        self._url = url or os.environ.get("STARLOOM_URL")
-        self._token = (token or os.environ.get("STARLOOM_TOKEN") or "").strip()
-        self._http: httpx.Client | None = None
-        if self._url and not self._token:
-            raise errors.SpecError(
-                f"The server at {self._url} needs a token: set STARLOOM_TOKEN, or the connection's password."
-            )
+    def __init__(self, url: str | None = None, token: str | None = None, space: str | None = None) -> None:
+        """By default `$STARLOOM_URL`, `$STARLOOM_TOKEN` and `$STARLOOM_SPACE`, or this home's own server."""
+        self._connection = connection = Connection(url, token, space)
+        self._call = connection.call
+        self.drive, self.datasets, self.users = Drive(connection), Datasets(connection), Users(connection)
 
-    def pin(self, samples: Iterable[str], access: S3Access | None = None) -> str:
+    def locate(self, samples: Iterable[str], access: Access | None = None) -> Snapshot:
+        """The files at these locations as they are now."""
+        return locate(self._connection, samples, access or Access.from_environment())
+
+    def pin(self, samples: Iterable[str], access: Access | None = None) -> str:
         """Record the files at these locations as they are now. Gives the snapshot's id."""
-        absolute = [locations.resolve(location, Path()) for location in samples]
-        return self._call(
-            str, "POST", "snapshots", pin(absolute, Stores(access or S3Access.from_environment()))
-        )
+        return self._call(str, "POST", "snapshots", self.locate(samples, access))
+
+    def mount(self, snapshot: Snapshot) -> Links:
+        """Links to a snapshot's dataset and drive files, for reading them outside a job."""
+        needs_links = any(locations.is_mounted(file.url) for file in snapshot.files)
+        return self._call(Links, "POST", "mounts", snapshot) if needs_links else {}
 
     def snapshot(self, snapshot_id: str) -> Snapshot:
-        return self._call(Snapshot, "GET", f"snapshots/{quote(snapshot_id, safe='')}")
+        return self._call(Snapshot, "GET", path_of("snapshots", snapshot_id))
 
     def train(self, spec: SpecSource) -> api.JobView:
         """Pin a spec's samples and start training on them."""
@@ -69,14 +61,14 @@ class Client:
     def start(
         self, work: Work, resources: Resources | None = None, code: dict[str, str] | None = None
     ) -> api.JobView:
-        """Start a job that this user owns, with the S3 credentials in the environment."""
+        """Start a job that this user owns, with the stores' credentials in the environment."""
         request = api.JobRequest(
             key=uuid.uuid4().hex,
             work=work,
             owner=api.UserOwner(name=getpass.getuser()),
             resources=resources,
             code=code or {},
-            access=S3Access.from_environment(),
+            access=Access.from_environment(),
         )
         return self.submit(request)
 
@@ -129,70 +121,34 @@ class Client:
         return self._call(list[api.VersionView], "GET", "versions", name=name or "", limit=limit)
 
     def version(self, reference: str) -> api.VersionView:
-        return self._call(api.VersionView, "GET", f"versions/{quote(reference, safe='')}")
+        return self._call(api.VersionView, "GET", path_of("versions", reference))
 
     def publish(
         self, reference: str, gate: dict[str, str] | None = None, evaluation: int | None = None
     ) -> api.Verdict:
         request = api.PublishRequest(gate=gate or {}, evaluation=evaluation)
-        return self._call(api.Verdict, "POST", f"versions/{quote(reference, safe='')}/publish", request)
+        return self._call(api.Verdict, "POST", path_of("versions", reference, "publish"), request)
 
     def spaces(self) -> list[api.SpaceView]:
         return self._call(list[api.SpaceView], "GET", "spaces")
 
-    def set_store(self, url: str, access: S3Access) -> api.SpaceView:
+    def create_space(self, name: str) -> api.SpaceView:
+        return self._call(api.SpaceView, "PUT", path_of("spaces", name))
+
+    def set_role(self, space: str, user: str, role: Role) -> api.SpaceView:
+        return self._call(
+            api.SpaceView, "PUT", path_of("spaces", space, "members", user), RoleRequest(role=role)
+        )
+
+    def remove_member(self, space: str, user: str) -> api.SpaceView:
+        return self._call(api.SpaceView, "DELETE", path_of("spaces", space, "members", user))
+
+    def set_store(self, url: str, access: Access) -> api.SpaceView:
         request = api.StoreRequest(url=locations.resolve(url, Path()), access=access)
-        return self._call(api.SpaceView, "PUT", f"spaces/{api.DEFAULT_SPACE}/store", request)
+        return self._call(api.SpaceView, "PUT", "store", request)
 
     def watch_airflow(self, login: api.AirflowLogin) -> None:
         self._call(object, "PUT", "airflow", login)
 
     def health(self) -> dict[str, str]:
         return self._call(dict[str, str], "GET", "health")
-
-    def _call(
-        self, schema: type[T], method: str, path: str, body: BaseModel | None = None, **query: Any
-    ) -> T:
-        content = body.model_dump_json(context=REVEAL) if body else None
-        for pause in _PAUSES:
-            time.sleep(pause)
-            http = self._http = self._http or self._connect()
-            try:
-                answer = http.request(method, path, content=content, params=query)
-            except httpx.TransportError as error:
-                trouble = str(error) or type(error).__name__
-            else:
-                if answer.is_success:
-                    result: T = _adapter(schema).validate_json(answer.content)
-                    return result
-                # Another home's server may have taken the port of one that exited.
-                if not answer.is_server_error and (self._url or answer.status_code != 401):
-                    raise _refusal(answer)
-                trouble = f"status {answer.status_code}"
-            self._http = None
-            http.close()
-        raise errors.UnavailableError(
-            f"The Starloom server at {http.base_url.netloc.decode()} does not answer: {trouble}"
-        )
-
-    def _connect(self) -> httpx.Client:
-        if self._url:
-            url, token = self._url, self._token
-        else:
-            local = local_server.ensure()
-            url, token = local.url, local.token.get_secret_value()
-        return httpx.Client(
-            base_url=f"{url.rstrip('/')}/v1/",
-            headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
-            timeout=httpx.Timeout(60, connect=5),
-            trust_env=not locations.is_loopback(url),
-        )
-
-
-def _refusal(answer: httpx.Response) -> errors.StarloomError:
-    try:
-        problem = api.Problem.model_validate_json(answer.content)
-    except ValidationError:
-        return errors.StarloomError(f"{answer.url} answered {answer.status_code}. Is it a Starloom server?")
-    kinds = {kind.__name__: kind for kind in errors.StarloomError.__subclasses__()}
-    return kinds.get(problem.error, errors.StarloomError)(problem.message)

@@ -28,6 +28,9 @@ class Backend(Protocol):
     def stop(self, name: str) -> None:
         """Ask the workers to save their place and leave, and kill them if they do not."""
 
+    def renew(self, name: str, credentials: Credentials) -> None:
+        """Give running workers new credentials, which they read when a link has expired."""
+
     def release(self, name: str) -> None:
         """Remove what an ended attempt was given, such as its secrets. Its log stays."""
 

@@ -74,6 +74,10 @@ class LocalBackend:
             with suppress(ProcessLookupError, FileNotFoundError):
                 os.killpg(int((folder.path / "pid").read_text()), signal.SIGKILL)
 
+    def renew(self, name: str, credentials: Credentials) -> None:
+        if _is_alive(folder := self._folder(name)):
+            folder.write_credentials(credentials)
+
     def release(self, name: str) -> None:
         self._folder(name).credentials.unlink(missing_ok=True)
 

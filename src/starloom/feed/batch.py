@@ -10,7 +10,7 @@ import pyarrow as pa
 from starloom.feed import routing
 from starloom.feed.decoding import LABELS, WEIGHTS
 from starloom.feed.keys import MISSING
-from starloom.feed.layout import NUMBERS, Group, dims_of, groups_of
+from starloom.feed.layout import NUMBERS, VECTORS, Group, dims_of, groups_of
 from starloom.feed.scaling import Scaler
 from starloom.jit import Array
 from starloom.spec.job import Spec
@@ -27,7 +27,7 @@ class _Lookup:
     group: Group
     #: Where each of the group's ids is among the distinct keys of its dim.
     places: Array
-    #: For a multi-valued feature: where each row's list starts, and what its sum is scaled by.
+    #: For a multi-valued feature: where each row's list starts, and what each id's vector is scaled by.
     pooling: tuple[Array, Array] | None
 
 
@@ -99,6 +99,9 @@ class Batcher:
             if numbers.size:
                 scaled = tensor_buffer((batch.size, 2 * numbers.shape[1]))
                 batch.plain_inputs[NUMBERS] = self._scaler.apply(numbers, scaled)
+            if (vectors := batch.rows.get(VECTORS)) is not None:
+                batch.plain_inputs[VECTORS] = tensor_buffer(vectors.shape)
+                batch.plain_inputs[VECTORS][:] = vectors
         for dim in self._dims:
             groups = [group for group in self._groups if group.dim == dim and batch.size]
             flat = [self._flatten(batch, group) for group in groups]
@@ -116,7 +119,10 @@ class Batcher:
         lengths = np.diff(offsets)
         if group.bag:
             divisors = np.maximum(lengths, 1) if group.bag.pooling == "mean" else np.ones(batch.size)
-            return keys, (offsets - offsets[0], (1 / divisors).astype(np.float32))
+            scales = np.repeat((1 / divisors).astype(np.float32), lengths)
+            if group.bag.weights:
+                scales *= batch.rows[group.weights_name].flatten().to_numpy()
+            return keys, (offsets - offsets[0], scales)
         mask = np.arange(group.shape[0]) < lengths[:, None]
         padded = np.full(mask.shape, MISSING)
         padded[mask] = keys

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import keras
 from keras import ops
 
-from starloom.feed.layout import NUMBERS, Group, groups_of
+from starloom.feed.layout import NUMBERS, VECTORS, Group, groups_of
 from starloom.spec.job import Spec
 from starloom.spec.schema import suggest
 
@@ -17,7 +18,7 @@ class Inputs(Mapping[str, Any]):
 
     A categorical or multi-valued feature is [batch, dim]. A sequence is [batch, max_length, dim],
     and `<name>_mask` is [batch, max_length], 1 where it has an id. A scaled number is [batch, 1],
-    and so is `<name>_missing`.
+    and so is `<name>_missing`. A vector is [batch, size].
     """
 
     def __init__(self, spec: Spec) -> None:
@@ -39,11 +40,15 @@ class Inputs(Mapping[str, Any]):
             self._declare(NUMBERS, (2 * len(names),))
         for i, name in enumerate([*names, *(f"{name}_missing" for name in names)]):
             self._places[name] = NUMBERS, i
+        if vectors := spec.features.vector:
+            self._declare(VECTORS, (sum(feature.size for feature in vectors),))
+        self._places |= {feature.name: (VECTORS, i) for i, feature in enumerate(vectors)}
 
     @property
     def numbers(self) -> Any | None:
-        """All scaled numbers and then their missing flags, [batch, 2 * features]."""
-        return self.fed.get(NUMBERS)
+        """All scaled numbers, then their missing flags and then all vectors, side by side."""
+        parts = [self.fed[name] for name in (NUMBERS, VECTORS) if name in self.fed]
+        return ops.concatenate(parts, axis=1) if len(parts) > 1 else next(iter(parts), None)
 
     def fields(self, *, sequences: bool = True) -> list[Any]:
         """Every id feature as one vector, in a few tensors of [batch, features, dim].
@@ -70,6 +75,9 @@ class Inputs(Mapping[str, Any]):
     def _slice(self, source: str) -> list[Any]:
         """All at once, because the gradient of one split is far cheaper than that of many slices."""
         tensor = self.fed[source]
+        if source == VECTORS:
+            *cuts, _ = accumulate(feature.size for feature in self.spec.features.vector)
+            return list(ops.split(tensor, cuts, axis=1)) if cuts else [tensor]
         return list(ops.split(flatten(tensor), tensor.shape[1], axis=1))
 
     def _pooled(self, group: Group) -> Any:

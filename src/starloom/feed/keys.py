@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from starloom.jit import Array, inline, kernel, load_word
-from starloom.training.reader import BadValueError
+from starloom.training.source import BadValueError
 
 #: The key of a null or empty id.
 MISSING = np.uint64(0)
@@ -56,7 +56,7 @@ def keys_of(ids: pa.Array, salt: np.uint64) -> Array:
 
 
 def is_text(kind: pa.DataType) -> bool:
-    return any(word in str(kind) for word in ("string", "binary"))
+    return not pa.types.is_nested(kind) and any(word in str(kind) for word in ("string", "binary"))
 
 
 def _keys_of_integers(numbers: Array, salt: np.uint64) -> Array:
@@ -88,6 +88,16 @@ def mix(bits: np.uint64) -> np.uint64:
     bits = (bits ^ (bits >> _U(30))) * _U(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> _U(27))) * _U(0x94D049BB133111EB)
     return bits ^ (bits >> _U(31))
+
+
+@kernel
+def crossed(first: Array, second: Array) -> Array:
+    """One key for each ordered pair, which is missing if either is."""
+    keys = np.zeros(len(first), _U)
+    for i in range(len(keys)):
+        if first[i] != MISSING and second[i] != MISSING:
+            keys[i] = max(mix(mix(first[i] + _GOLDEN) ^ second[i]), _U(1))
+    return keys
 
 
 @inline

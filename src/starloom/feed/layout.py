@@ -6,7 +6,7 @@ from itertools import groupby
 from starloom.spec.features import IdFeature, MultiValuedFeature, SequenceFeature
 from starloom.spec.job import Spec
 
-NUMBERS = "numbers"
+NUMBERS, VECTORS = "numbers", "vectors"
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,10 @@ class Group:
     @property
     def mask_name(self) -> str:
         return f"{self.name}_mask"
+
+    @property
+    def weights_name(self) -> str:
+        return f"{self.name}_weights"
 
 
 def groups_of(spec: Spec) -> list[Group]:

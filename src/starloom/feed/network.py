@@ -49,10 +49,15 @@ def _row_losses(kind: str, logits: Any, labels: Any) -> Any:
 
 def loss_of(spec: Spec) -> LossFunction:
     def total(logits_BT: Any, targets: Mapping[str, Any]) -> Any:
-        per_row = sum(
+        per_label = [
             loss.weight * _row_losses(loss.kind, logits_BT[:, t], targets[LABELS][:, t])
             for t, loss in enumerate(spec.losses.values())
-        )
-        return tf.reduce_sum(per_row * targets[WEIGHTS])
+        ]
+        if (kept := spec.data.keep_negatives) < 1:
+            # The first label's scores are corrected afterwards. For the others, a negative that was
+            # kept stands for those that were not.
+            stands_for = tf.where(targets[LABELS][:, 0] > 0, 1.0, 1 / kept)
+            per_label[1:] = [stands_for * losses for losses in per_label[1:]]
+        return tf.reduce_sum(sum(per_label) * targets[WEIGHTS])
 
     return total

@@ -13,7 +13,7 @@ from starloom.feed.metrics import probabilities
 from starloom.feed.scorer import Scorer
 from starloom.jit import Array
 from starloom.spec.work import score_columns
-from starloom.storage.blocks import Columns
+from starloom.storage.formats.base import Columns
 from starloom.storage.store import Store
 from starloom.training.source import Source
 
@@ -80,7 +80,10 @@ class _KeptColumns:
         for block in range(len(source.sizes)):
             for batch in source.read(block, Columns(names)):
                 table = pa.table(batch.select(names))
-                schema = schema or pa.schema((field.name, field.type) for field in table.schema)
+                schema = schema or pa.schema(
+                    (field.name, pa.string() if pa.types.is_null(field.type) else field.type)
+                    for field in table.schema
+                )
                 try:
                     yield table.cast(schema)
                 except pa.ArrowException as error:

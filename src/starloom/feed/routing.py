@@ -113,18 +113,20 @@ def scatter_add(source: Array, places: Array, out: Array) -> None:
 
 @kernel
 def pool(source: Array, places: Array, offsets: Array, scales: Array, out: Array) -> None:
-    """`out[i]` becomes the scaled sum of the vectors in list `i`."""
+    """`out[i]` becomes the sum of the vectors in list `i`, each multiplied by its own scale."""
     for i in range(len(out)):
         out[i] = 0
-        for place in places[offsets[i] : offsets[i + 1]]:
+        for j in range(offsets[i], offsets[i + 1]):
+            place, scale = _U(places[j]), scales[j]
             for d in range(out.shape[1]):
-                out[i, d] += scales[i] * source[_U(place), d]
+                out[i, d] += scale * source[place, d]
 
 
 @kernel
 def unpool(source: Array, places: Array, offsets: Array, scales: Array, out: Array) -> None:
     """The gradient of `pool`, added to `out`."""
     for i in range(len(source)):
-        for place in places[offsets[i] : offsets[i + 1]]:
+        for j in range(offsets[i], offsets[i + 1]):
+            place, scale = _U(places[j]), scales[j]
             for d in range(out.shape[1]):
-                out[_U(place), d] += scales[i] * source[i, d]
+                out[place, d] += scale * source[i, d]

@@ -55,6 +55,9 @@ class Scorer:
         streams = 1 if in_order else self.team.size
         order = Order(source.sizes, streams, _WINDOW_ROWS * streams, seed=None)
         batcher = Batcher(self.spec, self.scaler, self.team.rank, self.team.size)
+        # Keeping a share of the negatives divided the odds that the model learnt by that share.
+        correction = np.zeros(len(self.spec.data.label), np.float32)
+        correction[0] = np.log(self.spec.data.keep_negatives)
         self.reporter.begin(phase, source.rows)
         for batch in batcher.batches(
             Reader(source, order, decoder), order, _ROWS_PER_WORKER * self.team.size
@@ -62,7 +65,7 @@ class Scorer:
             vectors = self.shards.read(batch)
             logits = np.empty((0, len(self.spec.data.label)), np.float32)
             if batch.size:
-                logits = self.replica.predict(batch.inputs(vectors))
+                logits = self.replica.predict(batch.inputs(vectors)) + correction
             if not np.isfinite(logits).all():
                 files = source.name_files(order.blocks_between(batch.span.start, batch.span.stop))
                 raise DivergedError(f"The model's output is not a finite number for some rows of {files}.")
@@ -80,7 +83,7 @@ class Scorer:
         for batch, logits in self.logits(
             source, Decoder(self.spec, "evaluate"), "evaluating", in_order=False
         ):
-            scored.append(logits.copy())
+            scored.append(logits)
             for name in kept.keys() & batch.rows.keys():
                 kept[name].append(batch.rows[name])
         return measure(self.spec, self.team, *map(np.concatenate, (scored, *kept.values())))

@@ -1,39 +1,47 @@
-"""The HTTP application: the routes behind a token and a size limit, with one shape of error."""
+"""The HTTP application: the routes behind tokens and a size limit, with one shape of error."""
 
-import secrets
 from collections.abc import Awaitable, Callable
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from starloom import __version__, errors
+from starloom.server.people import Caller
 from starloom.spec.api import Problem
+from starloom.spec.datasets import MAX_UPLOAD_BYTES
 from starloom.spec.schema import describe
 
 MAX_REQUEST_BYTES = 64 * 2**20
 
-_STATUS = {errors.NotFoundError: 404, errors.ConflictError: 409, errors.UnavailableError: 503}
+_STATUS = {
+    errors.ForbiddenError: 403,
+    errors.NotFoundError: 404,
+    errors.ConflictError: 409,
+    errors.UnavailableError: 503,
+}
 
 
-def create_app(routers: list[APIRouter], token: str, on_request: Callable[[], None]) -> FastAPI:
+def create_app(routers: list[APIRouter], identify: Callable[[str], Caller | None]) -> FastAPI:
     app = FastAPI(title="Starloom", version=__version__, docs_url=None, redoc_url=None)
     for router in routers:
         app.include_router(router, prefix="/v1")
 
     @app.middleware("http")
     async def guard(request: Request, handle: Callable[[Request], Awaitable[Response]]) -> Response:
-        given = request.headers.get("Authorization", "")
-        if not secrets.compare_digest(given.encode(), f"Bearer {token}".encode()):
-            return _problem(401, "StarloomError", "The server needs its token, and this is not it.")
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        request.state.caller = scheme == "Bearer" and await run_in_threadpool(identify, token)
+        if not request.state.caller:
+            return _problem(
+                401, "StarloomError", "The server needs a token, and this one is unknown, expired or revoked."
+            )
         if "Transfer-Encoding" in request.headers:
             return _problem(411, "StarloomError", "A request must state its length.")
-        if int(request.headers.get("Content-Length", 0)) > MAX_REQUEST_BYTES:
-            return _problem(
-                413, "StarloomError", f"A request may hold at most {MAX_REQUEST_BYTES >> 20} MiB."
-            )
-        on_request()
+        limit = MAX_UPLOAD_BYTES if request.scope["path"] == "/v1/drive/file" else MAX_REQUEST_BYTES
+        if int(request.headers.get("Content-Length", 0)) > limit:
+            return _problem(413, "StarloomError", f"This request may hold at most {limit >> 20:,} MiB.")
         return await handle(request)
 
     @app.exception_handler(errors.StarloomError)

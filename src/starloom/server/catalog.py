@@ -14,8 +14,8 @@ from sqlalchemy.orm import Session, sessionmaker
 
 from starloom.errors import StarloomError
 from starloom.home import write_private
-from starloom.server.tables import StoreRow
-from starloom.spec.access import REVEAL, S3Access
+from starloom.server.tables import StoreColumns
+from starloom.spec.access import REVEAL, Access
 from starloom.storage.store import Store
 from starloom.storage.stores import Stores
 
@@ -29,7 +29,7 @@ class Catalog:
         if not self._key_file.exists():
             write_private(self._key_file, Fernet.generate_key().decode())
         self._fernet = Fernet(self._key_file.read_bytes())
-        self._stores: dict[bytes | None, Stores] = {}
+        self._stores: dict[tuple[bytes | None, float], Stores] = {}
         database = folder / "catalog.db"
         database.touch(0o600)
         self.engine = create_engine(
@@ -55,16 +55,20 @@ class Catalog:
                 f"{self._key_file} does not open the stored credentials. Restore it, or set them again."
             ) from None
 
-    def open_store(self, row: StoreRow) -> Store:
-        if row.sealed_access not in self._stores:
-            self._stores[row.sealed_access] = Stores(self.unseal(S3Access, row.sealed_access), patient=False)
-        return self._stores[row.sealed_access].at(f"{row.url}/")
+    def stores(self, sealed_access: bytes | None, patience: float = 0) -> Stores:
+        """By default these do not wait for a store, because the controller comes back soon anyway."""
+        if (key := (sealed_access, patience)) not in self._stores:
+            self._stores[key] = Stores(self.unseal(Access, sealed_access), patience)
+        return self._stores[key]
+
+    def open_store(self, row: StoreColumns, patience: float = 0) -> Store:
+        return self.stores(row.sealed_access, patience).at(row.url)
 
     def _migrate(self) -> None:
         config = Config()
         config.set_main_option("script_location", "starloom.server:migrations")
         with self.engine.begin() as connection:
-            config.attributes["connection"] = connection
+            config.attributes.update(connection=connection, fernet=self._fernet)
             try:
                 command.upgrade(config, "head")
             except CommandError as error:

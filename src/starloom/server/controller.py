@@ -7,18 +7,23 @@ new server takes over wherever the last one stopped.
 import logging
 import time
 from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import count
+from typing import Literal
 
 from sqlalchemy.orm import Session
 
 from starloom.cluster.backend import Backend, Observation
 from starloom.cluster.planner import plan
-from starloom.errors import DamagedError, StarloomError
-from starloom.server import jobs, retention, versions
+from starloom.errors import DamagedError, StarloomError, UnavailableError
+from starloom.server import jobs, mounts, retention, snapshots, versions
 from starloom.server.catalog import Catalog
+from starloom.server.people import Caller
 from starloom.server.tables import Attempt, CheckpointRow, Job, now
 from starloom.spec import locations
+from starloom.spec.access import Credentials
 from starloom.spec.manifest import manifest_path
+from starloom.spec.snapshot import Snapshot
 from starloom.spec.work import Failure, Outcome, Train
 from starloom.storage.checkpoints import find_manifest
 
@@ -35,6 +40,8 @@ class Controller:
     #: While set, nothing starts, and running jobs save their place and go back to the queue.
     draining: bool = False
     _silent_since: dict[int, float] = field(default_factory=dict)
+    #: When each running job's links are next renewed. A new server renews them at once.
+    _renew_at: dict[int, datetime] = field(default_factory=dict)
 
     def tick(self) -> int:
         """One pass. Gives how many jobs the server has to stay up for."""
@@ -42,6 +49,8 @@ class Controller:
             for job in jobs.active(session):
                 if job.deadline and now() > job.deadline:
                     jobs.stop(job, Failure(cause="timeout", message="It ran out of time."))
+                if objection := mounts.objection(session, job):
+                    jobs.stop(job, Failure(cause="cancel", message=objection))
             started = [job.id for job in jobs.active(session) if job.state != "queued"]
         for job_id in started:
             try:
@@ -62,22 +71,47 @@ class Controller:
         return len(active)
 
     def _start(self, job_id: int) -> None:
+        try:
+            credentials, refusal = self._credentials(job_id), None
+        except StarloomError as error:
+            refusal = error
         # The attempt is recorded first, so that no worker ever runs without the catalog knowing.
         with self.catalog.transaction() as session:
             job = jobs.find(session, job_id)
             if job.state != "queued":
                 return
-            try:
-                credentials = jobs.credentials(self.catalog, job)
-            except StarloomError as error:
-                job.failure = Failure(cause="input", message=str(error))
+            if refusal:
+                cause: Literal["crash", "input"] = (
+                    "crash" if isinstance(refusal, UnavailableError) else "input"
+                )
+                job.failure = Failure(cause=cause, message=str(refusal))
                 jobs.end(job, "failed")
                 return
             attempt = Attempt(job_id=job.id, number=len(job.attempts) + 1)
             job.attempts.append(attempt)
             job.state, job.waiting_for = "starting", None
+            purpose = f"for attempt {attempt.number} of job {job.id} in space {job.space}"
+            mounts.record(session, Caller.named(session, job.user), job.datasets, purpose)
             name, assignment = attempt.name, jobs.assignment(session, job, attempt.number)
         self.backend.start(name, assignment, credentials)
+
+    def _credentials(self, job_id: int) -> Credentials:
+        """With new links, for which the grants are checked again."""
+        self._renew_at[job_id] = now() + mounts.LINK_LIFETIME / 6
+        with self.catalog.transaction() as session:
+            job = jobs.find(session, job_id)
+            credentials = jobs.credentials(self.catalog, job)
+            targets = mounts.resolve(session, job.user, jobs.pinned(session, job).values())
+        return credentials.model_copy(update={"links": mounts.sign(self.catalog, targets)})
+
+    def _renew_links(self, job_id: int, name: str) -> None:
+        if job_id in self._renew_at and now() < self._renew_at[job_id]:
+            return
+        try:
+            if (credentials := self._credentials(job_id)).links:
+                self.backend.renew(name, credentials)
+        except StarloomError as error:
+            log.warning("The links of job %d were not renewed: %s", job_id, error)
 
     def _tend(self, job_id: int) -> None:
         with self.catalog.transaction() as session:
@@ -90,6 +124,9 @@ class Controller:
         seen = self.backend.observe(name)
         if outcome := seen.outcome:
             self.backend.release(name)
+            self._renew_at.pop(job_id, None)
+        elif not job.failure:
+            self._renew_links(job_id, name)
         if isinstance(job.work, Train) and (outcome or _written(seen) > attempt.manifests):
             try:
                 self._accept_manifests(job, attempt, folder)
@@ -145,6 +182,9 @@ class Controller:
         if job.failure:
             jobs.end(job, "cancelled")
         elif failure is None:
+            if result and isinstance(result.snapshot, Snapshot):
+                staged = Snapshot(files=result.snapshot.files, staged_from=job.datasets)
+                result = result.model_copy(update={"snapshot": snapshots.add(session, job.space, staged)})
             job.result = result
             if isinstance(job.work, Train) and result and result.checkpoint:
                 versions.create(session, job, job.work, result.checkpoint)

@@ -5,12 +5,16 @@ from sqlalchemy.orm import Session
 
 from starloom.cluster.backend import Backend
 from starloom.errors import NotFoundError
-from starloom.server import retention
+from starloom.server import datasets, retention
 from starloom.server.catalog import Catalog
-from starloom.server.tables import Airflow, Job, SnapshotRow, now
-from starloom.spec.access import Credentials, S3Access
+from starloom.server.people import Caller
+from starloom.server.tables import Airflow, Dataset, Job, SnapshotRow, now
+from starloom.spec.access import Access, Credentials
 from starloom.spec.api import ACTIVE_STATES, AttemptView, JobState, JobView, LogPage, TaskOwner
-from starloom.spec.work import Assignment, Failure, Train, snapshot_ids
+from starloom.spec.snapshot import Snapshot
+from starloom.spec.work import Assignment, Failure, Stage, Train, snapshot_ids
+
+WITHHELD = "may quote a dataset's rows, so it is shown only to those who may read that dataset."
 
 
 def find(session: Session, job_id: int) -> Job:
@@ -44,28 +48,48 @@ def assignment(session: Session, job: Job, attempt: int) -> Assignment:
         spec=job.spec,
         resources=job.resources,
         code=job.origin.code,
-        snapshots={id_: session.get_one(SnapshotRow, id_).content for id_ in snapshot_ids(job.work)},
+        snapshots=pinned(session, job),
         folder=job.folder,
         base=job.base.version.checkpoint if job.base and job.base.version else None,
         resume=[job.ref(row.path, row.sha256) for row in reversed(job.checkpoints) if not row.expired],
     )
 
 
+def pinned(session: Session, job: Job) -> dict[str, Snapshot]:
+    return {id_: session.get_one(SnapshotRow, id_).content for id_ in snapshot_ids(job.work)}
+
+
 def credentials(catalog: Catalog, job: Job) -> Credentials:
+    """Without links, which are signed outside a transaction."""
     stores = [job.store, *([job.base.store] if job.base else [])]
     return Credentials(
-        user=catalog.unseal(S3Access, job.sealed_access),
-        stores={store.url: catalog.unseal(S3Access, store.sealed_access) for store in stores},
+        user=catalog.unseal(Access, job.sealed_access),
+        stores={store.url: catalog.unseal(Access, store.sealed_access) for store in stores},
     )
 
 
-def view(session: Session, job: Job, backend: Backend) -> JobView:
+def may_see_words(session: Session, caller: Caller, job: Job) -> bool:
+    """Whether the caller may read a job's log and its workers' errors."""
+    read = (session.get_one(Dataset, label.partition("@")[0]) for label in job.datasets)
+    return job.user == caller.name or all(
+        datasets.may_read(session, caller.name, dataset) for dataset in read
+    )
+
+
+def view(session: Session, caller: Caller, job: Job, backend: Backend) -> JobView:
+    def shown(failure: Failure | None) -> Failure | None:
+        if failure is None or failure.cause in ("cancel", "timeout") or may_see_words(session, caller, job):
+            return failure
+        return Failure(cause=failure.cause, message=f"The reason {WITHHELD}")
+
     has_workers = job.state in ("starting", "running")
     return JobView(
         id=job.id,
         key=job.key,
+        space=job.space,
+        user=job.user,
         kind=job.work.kind,
-        subject=job.work.spec.name if isinstance(job.work, Train) else job.work.model,
+        subject=job.work.spec.name if isinstance(job.work, Train | Stage) else job.work.model,
         owner=job.owner,
         owner_is_watched=isinstance(job.owner, TaskOwner) and bool(session.get(Airflow, job.owner.airflow)),
         state=job.state,
@@ -73,10 +97,13 @@ def view(session: Session, job: Job, backend: Backend) -> JobView:
         workers=job.resources.workers,
         created=job.created,
         ended=job.ended,
-        attempts=[AttemptView.model_validate(attempt, from_attributes=True) for attempt in job.attempts],
+        attempts=[
+            AttemptView(number=a.number, started=a.started, ended=a.ended, failure=shown(a.failure))
+            for a in job.attempts
+        ],
         progress=backend.observe(job.attempts[-1].name).progress if has_workers else None,
         result=job.result,
-        failure=None if job.is_active else job.failure,
+        failure=None if job.is_active else shown(job.failure),
         model=job.version.label if job.version else None,
     )
 

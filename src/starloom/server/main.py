@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 
 import uvicorn
 from filelock import FileLock, Timeout
@@ -17,14 +18,17 @@ from pydantic import Field, SecretStr
 from starloom.cluster.local import LocalBackend
 from starloom.errors import StarloomError
 from starloom.home import SERVER_FILE, SERVER_LOCK, home, write_private
-from starloom.server import api, retention
+from starloom.server import retention
 from starloom.server.app import create_app
 from starloom.server.catalog import Catalog
 from starloom.server.controller import Controller
 from starloom.server.owners import OwnerWatch
-from starloom.spec.access import REVEAL, S3_VARIABLES
+from starloom.server.people import Caller, holder_of
+from starloom.server.routes import datasets, drives, jobs, models, spaces, users
+from starloom.spec.access import IDENTITY_VARIABLES, REVEAL
 from starloom.spec.api import LocalServer
-from starloom.spec.schema import Record, Seconds, validate
+from starloom.spec.people import ADMIN
+from starloom.spec.schema import Record, Seconds, from_variables
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +36,6 @@ _BUSY_TICK_SECONDS, _IDLE_TICK_SECONDS, _CHORE_SECONDS = 0.2, 1.0, 3.0
 
 
 class Settings(Record):
-    """Read from the variables of these names, in capitals, after STARLOOM_."""
-
     max_jobs: int = Field(default=2, ge=1)
     idle_exit: Seconds = 600.0
     delete_after: Seconds = 60.0
@@ -51,11 +53,12 @@ class Server:
     def run(self, listener: socket.socket, token: str) -> None:
         catalog = self._catalog
         routers = [
-            api.job_routes(catalog, self._controller.backend, self._wake.set),
-            api.model_routes(catalog),
-            api.settings_routes(catalog),
+            jobs.routes(catalog, self._controller.backend, self._wake.set),
+            *(module.routes(catalog) for module in (models, datasets, drives, spaces, users)),
         ]
-        http = uvicorn.Server(uvicorn.Config(create_app(routers, token, self._note_use), log_level="warning"))
+        http = uvicorn.Server(
+            uvicorn.Config(create_app(routers, partial(self._identify, token)), log_level="warning")
+        )
         serving = threading.Thread(target=http.run, args=([listener],), daemon=True)
         serving.start()
         _repeat(OwnerWatch(catalog).check)
@@ -67,6 +70,18 @@ class Server:
     def drain(self) -> None:
         """Have running jobs save their place and queue again, and then exit."""
         self._controller.draining = True
+
+    def _identify(self, own_token: str, given: str) -> Caller | None:
+        with self._catalog.transaction() as session:
+            name = (
+                ADMIN
+                if secrets.compare_digest(given.encode(), own_token.encode())
+                else holder_of(session, given)
+            )
+            if name is None:
+                return None
+            self._note_use()
+            return Caller.named(session, name)
 
     def _note_use(self) -> None:
         self._last_needed = time.monotonic()
@@ -106,15 +121,11 @@ def _repeat(chore: Callable[[], None]) -> None:
 def serve(host: str = "127.0.0.1", port: int = 0, *, exit_when_idle: bool = False) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("starloom").setLevel(logging.INFO)
-    given = {name: os.environ.get(f"STARLOOM_{name.upper()}") for name in Settings.model_fields}
-    settings = validate(
-        Settings, {name: value for name, value in given.items() if value}, "STARLOOM_ variables"
-    )
+    settings = from_variables(Settings)
     token = os.environ.get("STARLOOM_TOKEN") or secrets.token_urlsafe(32)
     # Workers do not get these, so the server must not come to depend on them either.
-    for names in S3_VARIABLES.values():
-        for name in names:
-            os.environ.pop(name, None)
+    for name in IDENTITY_VARIABLES:
+        os.environ.pop(name, None)
     address_file = home() / SERVER_FILE
     try:
         with FileLock(home() / SERVER_LOCK, timeout=2):

@@ -1,13 +1,13 @@
-"""Deleting checkpoints that the catalog no longer reaches. Nothing else deletes from a store."""
+"""Deleting checkpoints and uploads that the catalog no longer reaches. Nothing else deletes them."""
 
 import logging
 from datetime import timedelta
 
-from sqlalchemy import delete, select
+from sqlalchemy import inspect, select
 
 from starloom.errors import StarloomError
 from starloom.server.catalog import Catalog
-from starloom.server.tables import CheckpointRow, Job, now
+from starloom.server.tables import Base, Blob, CheckpointRow, Job, StoreColumns, now
 from starloom.spec import locations
 
 log = logging.getLogger(__name__)
@@ -27,20 +27,23 @@ def expire(job: Job) -> None:
 
 def sweep(catalog: Catalog, grace: timedelta) -> None:
     """Delete what expired longer ago than `grace`, which a replay that is loading it may need."""
+    due: list[tuple[Base, StoreColumns, str]] = []
     with catalog.transaction() as session:
-        due = [
-            (row.id, row.job.store, locations.parent(locations.join(row.job.folder, row.path)))
-            for row in session.scalars(select(CheckpointRow).where(CheckpointRow.expired < now() - grace))
+        rows = session.scalars(select(CheckpointRow).where(CheckpointRow.expired < now() - grace))
+        due += [
+            (row, row.job.store, locations.parent(locations.join(row.job.folder, row.path))) for row in rows
         ]
+        blobs = session.scalars(select(Blob).where(Blob.expired < now() - grace))
+        due += [(blob, blob.store, blob.file.url) for blob in blobs]
     failing = set()
-    for row_id, store, folder in due:
-        if store.id in failing:
+    for expired, store, url in due:
+        if store.url in failing:
             continue
         try:
-            catalog.open_store(store).remove(folder)
+            catalog.open_store(store).remove(url)
         except StarloomError as error:
-            log.warning("An expired checkpoint will be deleted later: %s", error)
-            failing.add(store.id)
+            log.warning("What has expired will be deleted later: %s", error)
+            failing.add(store.url)
             continue
         with catalog.transaction() as session:
-            session.execute(delete(CheckpointRow).where(CheckpointRow.id == row_id))
+            session.delete(session.get_one(type(expired), inspect(expired).identity))

@@ -1,26 +1,36 @@
 """Accepting a job: one key is one job, and what is wrong is refused before a worker starts."""
 
 import secrets
+from pathlib import Path
 
 from sqlalchemy.orm import Session
 
-from starloom.errors import NotFoundError, SpecError
-from starloom.server import jobs, versions
+from starloom.errors import ConflictError, NotFoundError, SpecError
+from starloom.server import jobs, mounts, snapshots, stores, versions
 from starloom.server.catalog import Catalog
+from starloom.server.people import Caller
 from starloom.server.tables import Job, SnapshotRow, Space, Version
-from starloom.spec.api import DEFAULT_SPACE, JobRequest, TaskOwner
+from starloom.spec import locations
+from starloom.spec.api import JobRequest, TaskOwner, UserOwner
 from starloom.spec.job import Resources
-from starloom.spec.work import Failure, Predict, Train, Work, score_columns, snapshot_ids
+from starloom.spec.people import ADMIN
+from starloom.spec.work import Failure, Predict, Stage, Train, Work, output_of, score_columns, snapshot_ids
 
 
-def submit(session: Session, catalog: Catalog, request: JobRequest) -> Job:
+def submit(session: Session, catalog: Catalog, caller: Caller, space: str, request: JobRequest) -> Job:
     job = session.query(Job).filter_by(key=request.key).one_or_none()
     if job is None:
-        job = _create(session, request)
+        job = _create(session, caller, space, request)
+    elif (job.user, job.space) != (caller.name, space):
+        raise ConflictError(
+            "Another user's or another space's job has this key. Clear the task to start a new one."
+        )
     elif _is_retry_after_mishap(job, request):
         job.state, job.failure, job.ended = "queued", None, None
     if job.is_active:
         job.owner, job.deadline, job.released = request.owner, request.deadline, None
+        if isinstance(request.owner, UserOwner) and caller.name != ADMIN:
+            job.owner = UserOwner(name=caller.name)
         job.sealed_access = catalog.seal(request.access)
     session.add(job)
     session.flush()
@@ -39,21 +49,32 @@ def _is_retry_after_mishap(job: Job, request: JobRequest) -> bool:
     )
 
 
-def _create(session: Session, request: JobRequest) -> Job:
-    for snapshot in snapshot_ids(request.work):
-        if session.get(SnapshotRow, snapshot) is None:
-            raise NotFoundError(f'There is no snapshot "{snapshot}". Pin the samples first.')
-    work, base = _pin_base(session, request.work)
+def _create(session: Session, caller: Caller, space: str, request: JobRequest) -> Job:
+    pinned = [snapshots.find(session, space, caller.name, id_) for id_ in snapshot_ids(request.work)]
+    mounts.resolve(session, caller.name, pinned)
+    named = [file.url for snapshot in pinned for file in snapshot.files]
+    if output := output_of(request.work):
+        locations.resolve_output(output, Path("/"))
+        named.append(output)
+    stores.refuse_reserved(session, caller, named)
+    work, base = _pin_base(session, space, request.work)
     if isinstance(request.owner, TaskOwner):
         for other in jobs.active(session):
-            if isinstance(other.owner, TaskOwner) and other.owner.instance == request.owner.instance:
+            is_callers = (other.user, other.space) == (caller.name, space)
+            if (
+                is_callers
+                and isinstance(other.owner, TaskOwner)
+                and other.owner.instance == request.owner.instance
+            ):
                 jobs.stop(other, Failure(cause="cancel", message="Its task was cleared, and has a new job."))
     return Job(
         key=request.key,
         uid=secrets.token_hex(4),
         state="queued",
-        space=DEFAULT_SPACE,
-        store=session.get_one(Space, DEFAULT_SPACE).store,
+        space=space,
+        user=caller.name,
+        datasets=sorted({label for snapshot in pinned for label in snapshot.datasets}),
+        store=session.get_one(Space, space).store,
         base_id=base.job_id if base else None,
         work=work,
         resources=request.resources or (work.spec.resources if isinstance(work, Train) else Resources()),
@@ -61,10 +82,12 @@ def _create(session: Session, request: JobRequest) -> Job:
     )
 
 
-def _pin_base(session: Session, work: Work) -> tuple[Work, Version | None]:
+def _pin_base(session: Session, space: str, work: Work) -> tuple[Work, Version | None]:
     """Replace a name that may move, such as "news-ctr", with the version that it means now."""
+    if isinstance(work, Stage):
+        return work, None
     if not isinstance(work, Train):
-        base = versions.find(session, work.model)
+        base = versions.find(session, space, work.model)
         if isinstance(work, Predict):
             if any(
                 file.url == work.output for file in session.get_one(SnapshotRow, work.samples).content.files
@@ -81,7 +104,7 @@ def _pin_base(session: Session, work: Work) -> tuple[Work, Version | None]:
     if spec.training.parent is None:
         return work, None
     try:
-        base = versions.find(session, spec.training.parent)
+        base = versions.find(session, space, spec.training.parent)
     except NotFoundError as error:
         raise SpecError(f"training.parent: {error}") from None
     inherited = base.job.spec.structure()

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from starloom.errors import ConflictError, NotFoundError
 from starloom.server.tables import Job, Version, now
-from starloom.spec.api import DEFAULT_SPACE, PublishRequest, UserOwner, Verdict, VersionView
+from starloom.spec.api import PublishRequest, UserOwner, Verdict, VersionView
 from starloom.spec.gate import Gate
 from starloom.spec.manifest import CheckpointRef
 from starloom.spec.schema import suggest
@@ -16,7 +16,7 @@ from starloom.spec.work import Evaluate, Train
 
 def create(session: Session, job: Job, work: Train, checkpoint: CheckpointRef) -> None:
     name = work.spec.name
-    last = session.scalar(_of(name).with_only_columns(func.max(Version.number))) or 0
+    last = session.scalar(_of(job.space, name).with_only_columns(func.max(Version.number))) or 0
     job.version = Version(
         space=job.space,
         name=name,
@@ -27,15 +27,15 @@ def create(session: Session, job: Job, work: Train, checkpoint: CheckpointRef) -
     )
 
 
-def find(session: Session, reference: str) -> Version:
+def find(session: Session, space: str, reference: str) -> Version:
     """`name@3`, `name@latest`, or `name` for the served version.
 
     A model that is only trained by hand need not be published: its bare name is its latest version.
     """
     name, at, wanted = reference.partition("@")
-    latest = session.scalar(_of(name).order_by(Version.number.desc()).limit(1))
+    latest = session.scalar(_of(space, name).order_by(Version.number.desc()).limit(1))
     if latest is None:
-        names = list(session.scalars(select(Version.name).distinct()))
+        names = list(session.scalars(select(Version.name).filter_by(space=space).distinct()))
         raise NotFoundError(
             f'There is no model "{name}". {suggest(name, names) if names else "Train one first."}'
         )
@@ -43,19 +43,19 @@ def find(session: Session, reference: str) -> Version:
         return latest
     if at:
         number = int(wanted) if re.fullmatch(r"[0-9]{1,9}", wanted) else 0
-        if found := session.scalar(_of(name).where(Version.number == number)):
+        if found := session.scalar(_of(space, name).where(Version.number == number)):
             return found
         raise NotFoundError(f'There is no version "{reference}". The latest is {latest.label}.')
-    if found := served(session, name):
+    if found := served(session, space, name):
         return found
     if isinstance(latest.job.owner, UserOwner) and latest.refusal is None:
         return latest
     raise NotFoundError(f'No version of "{name}" is published. Name one, such as {latest.label}.')
 
 
-def served(session: Session, name: str) -> Version | None:
+def served(session: Session, space: str, name: str) -> Version | None:
     """The published version with the newest data, so that a backfill never turns serving back."""
-    published = _of(name).where(Version.published.is_not(None))
+    published = _of(space, name).where(Version.published.is_not(None))
     return session.scalar(published.order_by(Version.as_of.desc(), Version.number.desc()).limit(1))
 
 
@@ -92,6 +92,7 @@ def view(session: Session, version: Version) -> VersionView:
         spec=job.work.spec,
         train=job.work.samples,
         validation=job.work.validation,
+        datasets=job.datasets,
         samples=job.result.samples,
         metrics=job.result.metrics,
         checkpoint=version.checkpoint.url,
@@ -99,9 +100,9 @@ def view(session: Session, version: Version) -> VersionView:
         data_end=job.work.data_end,
         published=version.published,
         refusal=version.refusal,
-        served=served(session, version.name) is version,
+        served=served(session, version.space, version.name) is version,
     )
 
 
-def _of(name: str) -> Select[Version]:
-    return select(Version).where(Version.space == DEFAULT_SPACE, Version.name == name)
+def _of(space: str, name: str) -> Select[Version]:
+    return select(Version).where(Version.space == space, Version.name == name)

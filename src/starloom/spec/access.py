@@ -1,15 +1,17 @@
 """Credentials for stores. They travel beside a job, never inside its spec."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Self
 
 from pydantic import SecretStr, SerializationInfo, field_serializer
 
+from starloom.spec import hadoop
 from starloom.spec.schema import Record
+from starloom.spec.snapshot import File
 
-#: The standard variables that say who a process is to S3, by the field that each one fills.
-S3_VARIABLES = {
+#: The standard variables that say who a process is, by the field that each one fills.
+_S3_VARIABLES = {
     "key_id": ("AWS_ACCESS_KEY_ID",),
     "secret_key": ("AWS_SECRET_ACCESS_KEY",),
     "session_token": ("AWS_SESSION_TOKEN",),
@@ -17,6 +19,15 @@ S3_VARIABLES = {
     "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"),
     "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
 }
+_COS_VARIABLES = {
+    "key_id": ("COS_SECRET_ID", "TENCENTCLOUD_SECRET_ID"),
+    "secret_key": ("COS_SECRET_KEY", "TENCENTCLOUD_SECRET_KEY"),
+    "session_token": ("COS_SESSION_TOKEN", "TENCENTCLOUD_SESSION_TOKEN"),
+    "endpoint": ("COS_ENDPOINT",),
+    "region": ("COS_REGION", "TENCENTCLOUD_REGION"),
+}
+_HDFS_USER = "HADOOP_USER_NAME"
+IDENTITY_VARIABLES = {_HDFS_USER}.union(*_S3_VARIABLES.values(), *_COS_VARIABLES.values())
 
 #: Pass as `context=` to a dump to get the secrets themselves, and not asterisks.
 REVEAL = {"reveal": True}
@@ -33,7 +44,7 @@ class Confidential(Record):
 
 
 class S3Access(Confidential):
-    """How to reach S3. What is left out falls to boto3's own search, such as an instance role."""
+    """How to reach S3 or COS. For S3, what is left out falls to boto3's own search."""
 
     key_id: str | None = None
     secret_key: SecretStr | None = None
@@ -43,30 +54,76 @@ class S3Access(Confidential):
     region: str | None = None
 
     @classmethod
+    def from_variables(cls, variables: Mapping[str, tuple[str, ...]]) -> Self:
+        return cls.model_validate(
+            {
+                field: next(filter(None, map(os.environ.get, names)), None)
+                for field, names in variables.items()
+            }
+        )
+
+
+class HdfsAccess(Record):
+    #: The WebHDFS URLs of each name that may follow `hdfs://`. "*" stands for any other.
+    namenodes: dict[str, list[str]] = {}
+    user: str | None = None
+    #: Log in with the Kerberos ticket of the process that reads.
+    kerberos: bool = False
+    #: Whether to check TLS certificates, or the bundle to check them against.
+    verify: bool | str = True
+
+    @classmethod
     def from_environment(cls) -> Self:
-        found = {
-            field: next(filter(None, map(os.environ.get, names)), None)
-            for field, names in S3_VARIABLES.items()
-        }
-        return cls.model_validate(found)
+        settings = hadoop.read_settings()
+        return cls(
+            namenodes=hadoop.namenodes(settings),
+            user=os.environ.get(_HDFS_USER),
+            kerberos=settings.get("hadoop.security.authentication") == "kerberos",
+        )
+
+
+class Access(Record):
+    """One party's credentials, by the scheme that they open."""
+
+    s3: S3Access = S3Access()
+    cos: S3Access = S3Access()
+    hdfs: HdfsAccess = HdfsAccess()
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        return cls(
+            s3=S3Access.from_variables(_S3_VARIABLES),
+            cos=S3Access.from_variables(_COS_VARIABLES),
+            hdfs=HdfsAccess.from_environment(),
+        )
+
+    def only(self, *schemes: str) -> Self:
+        """Without the credentials that these schemes have no use for."""
+        return type(self)(**{scheme: access for scheme, access in self if scheme in schemes})
+
+
+#: For each mounted file's URL, where its bytes are: a signed URL that expires, a path or an HDFS URL.
+Links = dict[str, File]
 
 
 class Credentials(Record):
     """Everything that one attempt may use."""
 
     #: For the user's own locations.
-    user: S3Access = S3Access()
+    user: Access = Access()
     #: For the stores of the job's space, by their URL.
-    stores: dict[str, S3Access] = {}
+    stores: dict[str, Access] = {}
+    links: Links = {}
 
     def secrets(self) -> Iterator[str]:
         for access in (self.user, *self.stores.values()):
-            yield from (s.get_secret_value() for s in (access.secret_key, access.session_token) if s)
+            for keys in (access.s3, access.cos):
+                yield from (s.get_secret_value() for s in (keys.secret_key, keys.session_token) if s)
 
 
 def environment_without_secrets() -> dict[str, str]:
     """For a process that outlives its caller, and must not lend one user's keys to the next."""
-    private = {name for names in S3_VARIABLES.values() for name in names} | {"STARLOOM_TOKEN"}
+    private = IDENTITY_VARIABLES | {"STARLOOM_TOKEN"}
     return {
         name: value
         for name, value in os.environ.items()

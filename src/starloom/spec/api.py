@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, AwareDatetime, Field, SecretStr
 
-from starloom.spec.access import Confidential, S3Access
+from starloom.spec.access import Access, Confidential
 from starloom.spec.gate import Metrics
 from starloom.spec.job import Resources, Spec
+from starloom.spec.people import Role
 from starloom.spec.schema import Record, Section
 from starloom.spec.work import Failure, Progress, Result, Work
 
@@ -63,7 +64,7 @@ class JobRequest(Section):
     #: By default the spec's for training, and one worker for the rest.
     resources: Resources | None = None
     code: dict[Annotated[str, AfterValidator(_check_bundle_path)], str] = {}
-    access: S3Access = S3Access()
+    access: Access = Access()
     deadline: AwareDatetime | None = None
 
 
@@ -77,6 +78,9 @@ class AttemptView(Record):
 class JobView(Record):
     id: int
     key: str
+    space: str
+    #: Whose token started it, and whose grants it reads with.
+    user: str
     kind: str
     #: The model that it trains, or the version that it uses.
     subject: str
@@ -128,6 +132,8 @@ class VersionView(Record):
     #: Snapshot ids of what it was trained and validated on.
     train: str
     validation: str | None
+    #: The dataset versions among those, such as "clicks@3".
+    datasets: list[str]
     samples: int
     metrics: Metrics
     checkpoint: str
@@ -154,12 +160,13 @@ class Verdict(Record):
 
 class StoreRequest(Section):
     url: str
-    access: S3Access = S3Access()
+    access: Access = Access()
 
 
 class SpaceView(Record):
     name: str
     store: str
+    members: dict[str, Role]
 
 
 class AirflowLogin(Confidential):

@@ -14,7 +14,13 @@ class AttemptFolder:
 
     def prepare(self, assignment: Assignment, credentials: Credentials) -> None:
         write_private(self.assignment, assignment.model_dump_json())
+        self.write_credentials(credentials)
+
+    def write_credentials(self, credentials: Credentials) -> None:
         write_private(self.credentials, credentials.model_dump_json(context=REVEAL))
+
+    def read_credentials(self) -> Credentials:
+        return Credentials.model_validate_json(self.credentials.read_bytes())
 
     @property
     def assignment(self) -> Path:

@@ -35,11 +35,17 @@ class ListFeature(IdFeature):
 
 class MultiValuedFeature(ListFeature):
     pooling: Literal["mean", "sum"] = "mean"
+    #: A column with one number for each id, by which its vector is multiplied.
+    weights: str | None = None
 
 
 class SequenceFeature(ListFeature):
     max_length: int = Field(default=50, ge=1, le=10_000)
     target: str | None = None
+
+
+class VectorFeature(Feature):
+    size: int = Field(ge=1, le=16_384)
 
 
 _or_name = BeforeValidator(lambda given: {"name": given} if isinstance(given, str | int) else given)
@@ -50,6 +56,7 @@ class Features(Section):
     multi_valued: Annotated[list[Annotated[MultiValuedFeature, _or_name]], one_or_many] = []
     sequence: Annotated[list[Annotated[SequenceFeature, _or_name]], one_or_many] = []
     numeric: Annotated[list[Annotated[Feature, _or_name]], one_or_many] = []
+    vector: Annotated[list[VectorFeature], one_or_many] = []
 
     @property
     def lists(self) -> list[ListFeature]:
@@ -61,7 +68,7 @@ class Features(Section):
 
     @property
     def all(self) -> list[Feature]:
-        return [*self.ids, *self.numeric]
+        return [*self.ids, *self.numeric, *self.vector]
 
     def declared_dims(self, table: str) -> set[int]:
         return {f.dim for f in self.ids if f.table_name == table and f.dim}

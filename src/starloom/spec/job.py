@@ -6,21 +6,14 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from starloom.errors import SpecError
+from starloom.spec.data import Data
 from starloom.spec.features import Dimension, Features, IdFeature
-from starloom.spec.schema import Bytes, Name, Seconds, Section, one_or_many, suggest
+from starloom.spec.schema import Bytes, Name, Seconds, Section, suggest
 
 BUILT_IN_MODELS = ("lr", "deepfm", "dcn_v2", "dlrm", "din")
 
 OptimizerName = Literal["sgd", "adagrad", "adam", "ftrl"]
 Widths = list[Annotated[int, Field(ge=1, le=65_536)]]
-
-
-class Data(Section):
-    train: Annotated[list[str], one_or_many] = []
-    validation: Annotated[list[str], one_or_many] = []
-    label: Annotated[list[str], one_or_many, Field(min_length=1)]
-    weight: str | None = None
-    user: str | None = None
 
 
 class Loss(Section):
@@ -132,9 +125,17 @@ class Spec(Section):
         labels = self.data.label
         if len(set(labels)) < len(labels):
             raise ValueError("data.label: a label is named twice.")
+        # A label that is made from one column alone is given away by that column.
+        telling = {made_of[0] for made_of in map(self.data.stored_columns, labels) if len(made_of) == 1}
         for feature in self.features.all:
             if feature.source in labels:
                 raise ValueError(f'features: "{feature.source}" is a label, so it cannot be an input.')
+            if leaked := telling.intersection(self.data.stored_columns(feature.source)):
+                raise ValueError(
+                    f'features: "{feature.name}" reads "{min(leaked)}", which gives a label away.'
+                )
+        if self.data.keep_negatives < 1 and self.losses[labels[0]].kind != "binary":
+            raise ValueError("data.keep_negatives: this needs a binary first label.")
         for label in self.model.losses:
             if label not in labels:
                 raise ValueError(f'model.losses: "{label}" is not a label. {suggest(label, labels)}')
@@ -162,7 +163,9 @@ class Spec(Section):
 
     def check_validation(self, is_given: bool) -> None:
         """Validation samples may come from a DAG, so this cannot be checked with the rest."""
-        if self.training.patience and not is_given:
+        if is_given and self.data.split:
+            raise SpecError("data.split: there are validation samples already. Use one or the other.")
+        if self.training.patience and not (is_given or self.data.split):
             raise SpecError("training.patience: early stopping needs validation samples.")
 
     def structure(self) -> dict[str, object]:
@@ -173,6 +176,7 @@ class Spec(Section):
             "data.label": self.data.label,
             "features": [(type(f), f.name) for f in self.features.all],
             "features: table or dim": [(f.table_name, f.dim) for f in self.features.ids],
+            "features.vector: size": [f.size for f in self.features.vector],
             **{f"model.{key}": getattr(model, key) for key in shape},
             "training.optimizer": training.optimizer,
             "training.dense_optimizer": training.dense_rule,

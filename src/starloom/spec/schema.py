@@ -1,6 +1,7 @@
 """Base classes and value types, and validation errors put into words."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
@@ -58,6 +59,12 @@ def validate(schema: type[M], given: Any, where: str) -> M:
         raise SpecError(f"{where}: {describe(error.errors())}") from None
 
 
+def from_variables(schema: type[M]) -> M:
+    """Build `schema` from the variables that have its fields' names, in capitals, after STARLOOM_."""
+    given = {name: os.environ.get(f"STARLOOM_{name.upper()}") for name in schema.model_fields}
+    return validate(schema, {name: value for name, value in given.items() if value}, "STARLOOM_ variables")
+
+
 def describe(problems: Iterable[Mapping[str, Any]]) -> str:
     """Pydantic's findings, one a line. Values are left out, because some are secret."""
     lines = []
@@ -84,9 +91,9 @@ def _quantity(units: Mapping[str, float], example: str) -> BeforeValidator:
     return BeforeValidator(parse)
 
 
-def _check_name(name: str) -> str:
+def check_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
-        raise ValueError(
+        raise SpecError(
             f'"{name}" is not a name: use up to 100 letters, digits, ".", "_" and "-", '
             "starting with a letter or digit."
         )
@@ -102,7 +109,7 @@ _BYTES = {"": 1, "b": 1} | {
 
 Seconds = Annotated[float, _quantity(_SECONDS, "90s, 5m or 2h"), Field(gt=0)]
 Bytes = Annotated[float, _quantity(_BYTES, "500MB or 8GiB"), Field(gt=0)]
-Name = Annotated[str, AfterValidator(_check_name)]
+Name = Annotated[str, AfterValidator(check_name)]
 
 #: Lets a user write one value where a list is expected, or leave the key empty.
 one_or_many = BeforeValidator(

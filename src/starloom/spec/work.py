@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field
 
+from starloom.spec.data import Format
 from starloom.spec.gate import Metrics
 from starloom.spec.job import Resources, Spec
 from starloom.spec.manifest import CheckpointRef
@@ -28,6 +29,8 @@ class Evaluate(Section):
     kind: Literal["evaluate"] = "evaluate"
     model: str
     samples: str
+    #: In place of the version's `data.format`, here and below.
+    format: Format | None = None
 
 
 class Predict(Section):
@@ -36,6 +39,7 @@ class Predict(Section):
     samples: str
     output: str
     keep: list[str] = []
+    format: Format | None = None
 
 
 def score_columns(spec: Spec) -> list[str]:
@@ -49,12 +53,26 @@ class Export(Section):
     destination: str
 
 
-Work = Annotated[Train | Evaluate | Predict | Export, Field(discriminator="kind")]
+class Stage(Section):
+    """Convert samples to Parquet that holds what a spec reads."""
+
+    kind: Literal["stage"] = "stage"
+    spec: Spec
+    samples: str
+    destination: str
+
+
+Work = Annotated[Train | Evaluate | Predict | Export | Stage, Field(discriminator="kind")]
 
 
 def snapshot_ids(work: Work) -> list[str]:
     found = (getattr(work, "samples", None), getattr(work, "validation", None))
     return [id_ for id_ in found if id_]
+
+
+def output_of(work: Work) -> str | None:
+    """The user's location that a job writes to."""
+    return getattr(work, "output", None) or getattr(work, "destination", None)
 
 
 class Assignment(Record):
@@ -97,8 +115,12 @@ class Result(Record):
     samples_per_second: float | None = None
     #: Where this attempt's time went, in seconds.
     seconds: dict[str, float] = {}
-    #: Of predicting and exporting: what was written.
+    #: Rows that were left out, by the spec's key that said so.
+    dropped: dict[str, int] = {}
+    #: Of predicting, exporting and staging: what was written.
     output: str | None = None
+    #: Of staging: the files, which the catalog keeps as a snapshot and replaces with its id.
+    snapshot: Snapshot | str | None = None
 
 
 class Failure(Record):

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from starloom.errors import DataError
-from starloom.storage.blocks import Columns
+from starloom.storage.formats.base import Columns
 from starloom.training.order import Order, Run
-from starloom.training.source import Source
+from starloom.training.source import BadValueError, Source
 
 T = TypeVar("T")
 
@@ -23,14 +23,6 @@ class Decoder(Protocol):
     columns: Columns
 
     def __call__(self, batch: pa.RecordBatch) -> Rows: ...
-
-
-class BadValueError(Exception):
-    """Raised by a decoder. The reader adds the file and the line."""
-
-    def __init__(self, row: int, problem: str) -> None:
-        super().__init__(problem)
-        self.row = row
 
 
 class Reader:
@@ -76,7 +68,7 @@ class _StreamReader:
                 yield self._decode(self._batch.slice(row - self._covered.start, count))
             except BadValueError as error:
                 within = row + error.row - self._stream.starts[self._place]
-                where = self._source.locate(self._stream.blocks[self._place], within)
+                where = self._source.locate(self._stream.blocks[self._place], within, self._decode.columns)
                 raise DataError(f"{where}: {error}") from None
             row += count
 

@@ -1,15 +1,23 @@
 """What a worker does for each kind of job. TensorFlow is imported only by those that need it."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+import io
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
+from starloom.errors import DataError, StarloomError
 from starloom.feed.decoding import Decoder
+from starloom.feed.selection import Selected, Selection
+from starloom.feed.staging import stage
 from starloom.spec import locations
 from starloom.spec.access import Credentials
-from starloom.spec.work import Assignment, Evaluate, Export, Predict, Result, Train
-from starloom.storage.blocks import Columns
+from starloom.spec.snapshot import Snapshot
+from starloom.spec.work import Assignment, Evaluate, Export, Predict, Result, Stage, Train
 from starloom.storage.checkpoints import Checkpoint
+from starloom.storage.formats.base import Columns, Reading
+from starloom.storage.inputs import InputFiles
+from starloom.storage.store import MARKER
 from starloom.storage.stores import Stores
 from starloom.training.checkpointer import Checkpointer
 from starloom.training.communicator import Communicator
@@ -20,14 +28,22 @@ from starloom.training.source import Source
 
 class Worker:
     def __init__(
-        self, assignment: Assignment, credentials: Credentials, team: Communicator, reporter: Reporter
+        self,
+        assignment: Assignment,
+        latest: Callable[[], Credentials],
+        team: Communicator,
+        reporter: Reporter,
     ) -> None:
+        """`latest` gives the attempt's credentials, whose links the server renews."""
+        credentials = latest()
+        self._inputs = InputFiles(latest)
         self._assignment, self._spec = assignment, assignment.spec
         self._team, self._reporter = team, reporter
         # Apart, so that the space's keys never open a location that a user named.
         self._own_stores, self._user_stores = Stores(credentials.stores), Stores(credentials.user)
 
     def run(self) -> Result:
+        threading.Thread(target=self._fetch_inputs, name="fetch", daemon=True).start()
         match work := self._assignment.work:
             case Train():
                 result = self._train(work)
@@ -37,6 +53,8 @@ class Worker:
                 result = self._predict(work)
             case Export():
                 result = self._export(work)
+            case Stage():
+                result = self._stage(work)
         seconds = {activity: round(spent, 3) for activity, spent in self._reporter.seconds.items()}
         return result.model_copy(update={"seconds": seconds})
 
@@ -44,10 +62,10 @@ class Worker:
         with _long_import():
             from starloom.feed.learner import FeedLearner
         assignment, spec = self._assignment, self._spec
-        samples = self._source(work.samples, Decoder(spec, "train").columns)
-        validation = (
-            self._source(work.validation, Decoder(spec, "evaluate").columns) if work.validation else None
-        )
+        samples, validation, dropped = self._select(work.samples, for_training=True)
+        if work.validation:
+            validation, _, more = self._select(work.validation, for_training=False)
+            dropped |= {f"validation/{key}": rows for key, rows in more.items()}
         self._reporter.say(f"Training {spec.name} on {samples.rows:,} rows with {self._team.describe()}.")
         self._reporter.begin("loading")
         learner = FeedLearner(spec, samples, validation, self._team, self._reporter)
@@ -60,23 +78,23 @@ class Worker:
             self._reporter,
         )
         loop = Loop(learner, spec.training, checkpointer, self._reporter)
-        return loop.run(assignment.resume, self._base() if assignment.base else None)
+        result = loop.run(assignment.resume, self._base() if assignment.base else None)
+        return result.model_copy(update={"dropped": dropped})
 
     def _evaluate(self, work: Evaluate) -> Result:
         with _long_import():
             from starloom.feed.scorer import Scorer
-        samples = self._source(work.samples, Decoder(self._spec, "evaluate").columns)
+        samples, _, dropped = self._select(work.samples, for_training=False)
         self._reporter.say(f"Evaluating {work.model} on {samples.rows:,} rows.")
         scorer = Scorer.load(self._spec, self._base(), self._team, self._reporter)
-        return Result(samples=samples.rows, metrics=scorer.evaluate(samples))
+        return Result(samples=samples.rows, metrics=scorer.evaluate(samples), dropped=dropped)
 
     def _predict(self, work: Predict) -> Result:
         with _long_import():
             from starloom.feed.prediction import predict
             from starloom.feed.scorer import Scorer
-        samples = self._source(
-            work.samples, Columns([*Decoder(self._spec, "predict").columns.names, *work.keep])
-        )
+        columns = Decoder(self._spec, "predict").columns | Columns(work.keep)
+        samples = self._source(work.samples, columns, keeps_empty_rows=True)
         scorer = Scorer.load(self._spec, self._base(), self._team, self._reporter)
         predict(scorer, samples, work.keep, self._user_stores.at(work.output), work.output)
         return Result(samples=samples.rows, output=work.output)
@@ -90,10 +108,48 @@ class Worker:
                 self._reporter.advance(done)
         return Result(output=folder)
 
-    def _source(self, snapshot: str, columns: Columns) -> Source:
-        return Source(
-            self._assignment.snapshots[snapshot], self._user_stores, columns, self._team, self._reporter
+    def _stage(self, work: Stage) -> Result:
+        assignment, selection = self._assignment, Selection(self._spec, for_training=True, with_user=True)
+        found = self._source(work.samples, selection.all_columns)
+        good = selection.without_bad_rows(found)
+        if not good.rows:
+            raise DataError(f"All {found.rows:,} rows are bad.")
+        # A folder for each attempt, so that no two ever write one file.
+        folder = locations.join(
+            work.destination, f"{assignment.folder.rpartition('/')[2]}-{assignment.attempt}"
         )
+        store = self._user_stores.at(folder)
+        files = stage(good, selection, store, folder, self._team, self._reporter)
+        if self._team.rank == 0:
+            store.write(locations.join(folder, MARKER), io.BytesIO())
+        return Result(
+            samples=good.rows,
+            dropped={"max_bad_rows": found.rows - good.rows} if good.rows < found.rows else {},
+            output=folder,
+            snapshot=Snapshot(files=files),
+        )
+
+    def _fetch_inputs(self) -> None:
+        """Fill the cache while TensorFlow is imported. What fails here fails again where it is read."""
+        files = [file for snapshot in self._assignment.snapshots.values() for file in snapshot.files]
+        with suppress(StarloomError):
+            self._inputs.fetch(files[self._team.rank :: self._team.size], self._team.size)
+
+    def _select(self, snapshot: str, *, for_training: bool) -> Selected:
+        is_validated = not for_training or bool(self._spec.data.split)
+        selection = Selection(self._spec, for_training, with_user=is_validated)
+        source = self._source(snapshot, selection.all_columns)
+        with self._reporter.timing("scanning"):
+            return selection.apply(source)
+
+    def _source(self, snapshot: str, columns: Columns, *, keeps_empty_rows: bool = False) -> Source:
+        options = getattr(self._assignment.work, "format", None) or self._spec.data.format
+        reading = Reading(options, columns.names, keeps_empty_rows)
+        self._reporter.begin("scanning")
+        with self._reporter.timing("scanning"):
+            return Source(
+                self._assignment.snapshots[snapshot], self._inputs, reading, self._team, self._reporter
+            )
 
     def _base(self) -> Checkpoint:
         ref = self._assignment.base

@@ -65,7 +65,7 @@ class Launcher:
     def __init__(self, folder: AttemptFolder, log: IO[str]) -> None:
         self._folder, self._log = folder, log
         self._assignment = Assignment.model_validate_json(folder.assignment.read_bytes())
-        self._secrets = list(Credentials.model_validate_json(folder.credentials.read_bytes()).secrets())
+        self._secrets = list(folder.read_credentials().secrets())
         self._workers: list[subprocess.Popen[str]] = []
         self._relays: list[threading.Thread] = []
         self._log_lock = threading.Lock()
@@ -115,6 +115,7 @@ class Launcher:
     def _clean(self, text: str) -> str:
         """Without secrets, or the terminal codes that Keras puts in its messages."""
         text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text)
+        text = re.sub(r"(?<=X-Amz-Signature=)[0-9a-f]+", "***", text)
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return text

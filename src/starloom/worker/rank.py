@@ -13,7 +13,6 @@ from typing import Literal
 
 from starloom.errors import StarloomError, StoppedError, UnavailableError
 from starloom.home import write_private
-from starloom.spec.access import Credentials
 from starloom.spec.attempt_folder import AttemptFolder
 from starloom.spec.work import Assignment, Failure, Outcome, Progress
 from starloom.training.communicator import connect
@@ -47,7 +46,6 @@ def _die_with(launcher: int) -> None:
 
 def _work(folder: AttemptFolder, rank: int, rendezvous: socket.socket) -> Outcome:
     assignment = Assignment.model_validate_json(folder.assignment.read_bytes())
-    credentials = Credentials.model_validate_json(folder.credentials.read_bytes())
     sys.path.insert(0, str(folder.code))
     sending = threading.Lock()
 
@@ -59,7 +57,7 @@ def _work(folder: AttemptFolder, rank: int, rendezvous: socket.socket) -> Outcom
 
     resources = assignment.resources
     with connect(rank, resources.workers, rendezvous, shared_memory=resources.shared_memory) as team:
-        return Outcome(result=Worker(assignment, credentials, team, Reporter(rank, send)).run())
+        return Outcome(result=Worker(assignment, folder.read_credentials, team, Reporter(rank, send)).run())
 
 
 def _explain(error: Exception, rank: int) -> Failure:

@@ -1,79 +1,23 @@
-"""The catalog's tables. Every change here needs a migration."""
+"""Spaces, their jobs, and what those read and make."""
 
-from datetime import UTC, datetime
-from typing import Any
+from datetime import datetime
 
-from pydantic import TypeAdapter
-from sqlalchemy import JSON, DateTime, Dialect, ForeignKey, MetaData, String, TypeDecorator, UniqueConstraint
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+from sqlalchemy import JSON, ForeignKey, UniqueConstraint
+from sqlalchemy.orm import Mapped, mapped_column, relationship
 
-from starloom.home import home
+from starloom.server.tables.base import Base, StoreColumns, document, now
 from starloom.spec import locations
 from starloom.spec.api import ACTIVE_STATES, JobState, Owner
 from starloom.spec.job import Resources, Spec
 from starloom.spec.manifest import CheckpointRef
+from starloom.spec.people import ADMIN
 from starloom.spec.snapshot import Snapshot
-from starloom.spec.work import Failure, Result, Train, Work
+from starloom.spec.work import Failure, Result, Stage, Train, Work
 
 
-def now() -> datetime:
-    return datetime.now(UTC)
-
-
-class _Moment(TypeDecorator[datetime]):
-    """UTC, which SQLite would otherwise give back without its zone."""
-
-    impl = DateTime
-    cache_ok = True
-
-    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return value and value.astimezone(UTC).replace(tzinfo=None)
-
-    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return value and value.replace(tzinfo=UTC)
-
-
-def _document(schema: Any) -> TypeDecorator[Any]:
-    """A JSON column that holds one of our schemas."""
-    adapter: TypeAdapter[Any] = TypeAdapter(schema)
-
-    class Document(TypeDecorator[Any]):
-        impl = JSON(none_as_null=True)
-        cache_ok = True
-
-        def process_bind_param(self, value: Any, dialect: Dialect) -> Any:
-            return None if value is None else adapter.dump_python(value, mode="json")
-
-        def process_result_value(self, value: Any, dialect: Dialect) -> Any:
-            return None if value is None else adapter.validate_python(value)
-
-    return Document()
-
-
-class Base(DeclarativeBase):
-    type_annotation_map = {datetime: _Moment, JobState: String()}  # noqa: RUF012
-    metadata = MetaData(
-        naming_convention={
-            "pk": "pk_%(table_name)s",
-            "fk": "fk_%(table_name)s_%(column_0_name)s",
-            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
-            "ix": "ix_%(table_name)s_%(column_0_name)s",
-        }
-    )
-
-
-class StoreRow(Base):
-    """Kept when a space moves to another store, because its older versions stay here."""
-
+class StoreRow(StoreColumns, Base):
     __tablename__ = "stores"
-    id: Mapped[int] = mapped_column(primary_key=True)
-    #: None for the folder in the home, which can then be moved.
-    location: Mapped[str | None] = mapped_column(unique=True)
-    sealed_access: Mapped[bytes | None]
-
-    @property
-    def url(self) -> str:
-        return self.location or str(home() / "store")
+    folder_in_home = "store"
 
 
 class Space(Base):
@@ -86,7 +30,16 @@ class Space(Base):
 class SnapshotRow(Base):
     __tablename__ = "snapshots"
     id: Mapped[str] = mapped_column(primary_key=True)
-    content: Mapped[Snapshot] = mapped_column(_document(Snapshot), deferred=True)
+    content: Mapped[Snapshot] = mapped_column(document(Snapshot), deferred=True)
+
+
+class SpaceSnapshot(Base):
+    """A snapshot is known only in the spaces that pinned it."""
+
+    __tablename__ = "space_snapshots"
+    space: Mapped[str] = mapped_column(ForeignKey("spaces.name"), primary_key=True)
+    snapshot_id: Mapped[str] = mapped_column(ForeignKey("snapshots.id"), primary_key=True)
+    snapshot: Mapped[SnapshotRow] = relationship()
 
 
 class Airflow(Base):
@@ -105,10 +58,13 @@ class Job(Base):
     store_id: Mapped[int] = mapped_column(ForeignKey("stores.id"))
     #: The job whose version this one scores with, exports or continues from.
     base_id: Mapped[int | None] = mapped_column(ForeignKey("jobs.id"))
-    work: Mapped[Work] = mapped_column(_document(Work))
-    resources: Mapped[Resources] = mapped_column(_document(Resources))
+    work: Mapped[Work] = mapped_column(document(Work))
+    resources: Mapped[Resources] = mapped_column(document(Resources))
     code: Mapped[dict[str, str]] = mapped_column(JSON, deferred=True)
-    owner: Mapped[Owner] = mapped_column(_document(Owner))
+    owner: Mapped[Owner] = mapped_column(document(Owner))
+    user: Mapped[str] = mapped_column(server_default=ADMIN)
+    #: The dataset versions that it reads.
+    datasets: Mapped[list[str]] = mapped_column(JSON, server_default="[]")
     #: The user's credentials, until the job ends.
     sealed_access: Mapped[bytes | None]
     state: Mapped[JobState] = mapped_column(index=True, default="queued")
@@ -118,9 +74,9 @@ class Job(Base):
     released: Mapped[datetime | None]
     created: Mapped[datetime] = mapped_column(default=now)
     ended: Mapped[datetime | None]
-    result: Mapped[Result | None] = mapped_column(_document(Result))
+    result: Mapped[Result | None] = mapped_column(document(Result))
     #: Set on an active job, this tells the controller to stop it.
-    failure: Mapped[Failure | None] = mapped_column(_document(Failure))
+    failure: Mapped[Failure | None] = mapped_column(document(Failure))
 
     store: Mapped[StoreRow] = relationship()
     base: Mapped["Job | None"] = relationship(remote_side=[id])
@@ -136,13 +92,13 @@ class Job(Base):
 
     @property
     def origin(self) -> "Job":
-        """The training job whose spec and code this one runs."""
+        """The job whose spec and code this one runs."""
         return self if isinstance(self.work, Train) or self.base is None else self.base
 
     @property
     def spec(self) -> Spec:
         work = self.origin.work
-        assert isinstance(work, Train)
+        assert isinstance(work, Train | Stage)
         return work.spec
 
     @property
@@ -159,7 +115,7 @@ class Attempt(Base):
     number: Mapped[int] = mapped_column(primary_key=True)
     started: Mapped[datetime] = mapped_column(default=now)
     ended: Mapped[datetime | None]
-    failure: Mapped[Failure | None] = mapped_column(_document(Failure))
+    failure: Mapped[Failure | None] = mapped_column(document(Failure))
     #: How many of its manifests have been read. Frozen when it ends.
     manifests: Mapped[int] = mapped_column(default=0)
     job: Mapped[Job] = relationship(back_populates="attempts")

@@ -1,0 +1,83 @@
+"""Converting samples to Parquet that holds what a spec reads, and is known to decode."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count, groupby
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from starloom.feed import values
+from starloom.feed.keys import is_text
+from starloom.feed.selection import Selection
+from starloom.spec import locations
+from starloom.spec.snapshot import File
+from starloom.storage.store import Store
+from starloom.training.communicator import Communicator
+from starloom.training.reader import prefetched
+from starloom.training.reporter import Reporter
+from starloom.training.source import BadValueError, Source
+
+#: Row groups are what is shuffled and shared out, so even a modest input should give several.
+_ROW_GROUP_ROWS = 65_536
+_FILE_ROW_GROUPS = 16
+
+
+def stage(
+    source: Source, selection: Selection, store: Store, folder: str, team: Communicator, reporter: Reporter
+) -> list[File]:
+    """Each worker converts a run of the blocks. Gives everyone's files, whose rows are in the input's order.
+
+    The columns stay as they are stored, so the same spec filters and derives from them in training.
+    """
+    first, last = (len(source.sizes) * rank // team.size for rank in (team.rank, team.rank + 1))
+    reporter.begin("staging", sum(source.sizes[first:last]))
+    tables = _row_groups(prefetched(_batches(source, range(first, last), selection, reporter), depth=2))
+    files: list[dict[str, object]] = []
+    numbers = count()
+    for (schema, _), run in groupby(tables, lambda table: (table.schema, next(numbers) // _FILE_ROW_GROUPS)):
+        url = locations.join(folder, f"part-{team.rank:04}-{len(files):05}.parquet")
+        with tempfile.TemporaryFile() as file:
+            with pq.ParquetWriter(pa.PythonFile(file, "w"), schema, write_page_checksum=True) as writer:
+                for table in run:
+                    writer.write_table(table)
+            store.write(url, file)
+        files.append(store.stat(url).model_dump())
+    return [File(**file) for files in team.gather(files) for file in files]
+
+
+def _batches(
+    source: Source, blocks: range, selection: Selection, reporter: Reporter
+) -> Iterator[pa.RecordBatch]:
+    columns, done = selection.all_columns, 0
+
+    def convert(batch: pa.RecordBatch) -> pa.RecordBatch:
+        selection.check(batch)
+        return pa.record_batch({name: _ready(batch[name], name in columns.numbers) for name in columns.names})
+
+    for block in blocks:
+        for batch in source.apply(block, columns, convert):
+            reporter.advance(done := done + len(batch))
+            yield batch
+
+
+def _ready(column: pa.Array, is_number: bool) -> pa.Array:
+    if is_number and is_text(column.type):
+        # Vectors stay text, and so do columns that have words in rows that the filter leaves out.
+        with suppress(BadValueError):
+            return pa.array(values.numbers_of(column), from_pandas=True)
+    return values.plain(column)
+
+
+def _row_groups(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
+    """Types may differ between the input's files, and such rows go into different files here too."""
+    for _, alike in groupby(batches, lambda batch: batch.schema):
+        held, rows = [], 0
+        for batch in alike:
+            held.append(batch)
+            if (rows := rows + len(batch)) >= _ROW_GROUP_ROWS:
+                yield pa.Table.from_batches(held)
+                held, rows = [], 0
+        if held:
+            yield pa.Table.from_batches(held)

@@ -1,0 +1,83 @@
+"""Who a caller is, and what each role may do."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass
+from typing import Self, get_args
+
+from pydantic import SecretStr
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from starloom.errors import ForbiddenError, NotFoundError, SpecError
+from starloom.server.tables import AuditEntry, Space, Token, User, now
+from starloom.spec.api import DEFAULT_SPACE
+from starloom.spec.people import NewToken, Role, TokenRequest
+
+_ROLES: tuple[Role, ...] = get_args(Role)
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    is_admin: bool
+    #: By space. An administrator owns every space.
+    roles: dict[str, Role]
+
+    @classmethod
+    def named(cls, session: Session, name: str) -> Self:
+        user = find_user(session, name)
+        if user.is_admin:
+            return cls(name, True, dict.fromkeys(session.scalars(select(Space.name)), "owner"))
+        return cls(name, False, {member.space: member.role for member in user.memberships})
+
+    def is_at_least(self, role: Role, space: str) -> bool:
+        return space in self.roles and _ROLES.index(self.roles[space]) >= _ROLES.index(role)
+
+    def enter(self, space: str | None, role: Role) -> str:
+        """The space that is meant, if the caller has this role there. To others it does not exist."""
+        if not space and DEFAULT_SPACE not in self.roles and len(self.roles) != 1:
+            if not self.roles:
+                raise ForbiddenError(f"{self.name} is in no space. Ask a space's owner to add you.")
+            raise SpecError(
+                f"Choose a space with --space or STARLOOM_SPACE: {', '.join(sorted(self.roles))}."
+            )
+        space = space or (DEFAULT_SPACE if DEFAULT_SPACE in self.roles else min(self.roles))
+        if space not in self.roles:
+            raise NotFoundError(f'There is no space "{space}", or {self.name} is not in it.')
+        if not self.is_at_least(role, space):
+            raise ForbiddenError(
+                f'{self.name} is a {self.roles[space]} of "{space}", and this needs its {role}.'
+            )
+        return space
+
+    def require_admin(self, unless_named: str | None = None) -> None:
+        if not self.is_admin and self.name != unless_named:
+            raise ForbiddenError("Only an administrator may do this.")
+
+    def record(self, session: Session, action: str, detail: str = "", dataset: str | None = None) -> None:
+        """Add to the audit log, in the transaction of the deed itself."""
+        session.add(AuditEntry(user=self.name, action=action, dataset=dataset, detail=detail))
+
+
+def find_user(session: Session, name: str) -> User:
+    if user := session.get(User, name):
+        return user
+    raise NotFoundError(f'There is no user "{name}".')
+
+
+def issue_token(session: Session, user: User, request: TokenRequest) -> NewToken:
+    new = NewToken(id=secrets.token_hex(6), token=SecretStr(f"slm_{secrets.token_urlsafe(32)}"))
+    hashed = _hash(new.token.get_secret_value())
+    session.add(Token(id=new.id, user=user.name, sha256=hashed, label=request.label, expires=request.expires))
+    return new
+
+
+def holder_of(session: Session, token: str) -> str | None:
+    found = session.scalar(select(Token).where(Token.sha256 == _hash(token), Token.revoked.is_(None)))
+    return found.user if found and not (found.expires and found.expires <= now()) else None
+
+
+def _hash(token: str) -> str:
+    """A token is 256 random bits, so a slow hash would add nothing."""
+    return hashlib.sha256(token.encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""The HTTP API. Every route checks what its caller may do."""

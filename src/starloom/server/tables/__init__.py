@@ -1,0 +1,49 @@
+"""The catalog's tables. Every change to one needs a migration."""
+
+from starloom.server.tables.base import Base, StoreColumns, now
+from starloom.server.tables.datasets import (
+    AuditEntry,
+    Blob,
+    Dataset,
+    DatasetVersion,
+    DriveFile,
+    DriveStore,
+    Grant,
+)
+from starloom.server.tables.jobs import (
+    Airflow,
+    Attempt,
+    CheckpointRow,
+    Job,
+    SnapshotRow,
+    Space,
+    SpaceSnapshot,
+    StoreRow,
+    Version,
+)
+from starloom.server.tables.people import Member, Token, User
+
+__all__ = [
+    "Airflow",
+    "Attempt",
+    "AuditEntry",
+    "Base",
+    "Blob",
+    "CheckpointRow",
+    "Dataset",
+    "DatasetVersion",
+    "DriveFile",
+    "DriveStore",
+    "Grant",
+    "Job",
+    "Member",
+    "SnapshotRow",
+    "Space",
+    "SpaceSnapshot",
+    "StoreColumns",
+    "StoreRow",
+    "Token",
+    "User",
+    "Version",
+    "now",
+]

@@ -1,0 +1,1 @@
+"""The formats that samples come in. `files.SampleFile` reads any of them."""
