@@ -3,9 +3,9 @@
 import fcntl
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -27,7 +27,11 @@ class _Settings(Record):
 
 
 class Cache:
-    """Entries are files that appear whole. The least recently used go first."""
+    """The least recently used entries go first.
+
+    An entry is a file that only grows, and whoever writes it writes the same bytes. So the bytes
+    that a reader finds are right, even while it is written or after its writer was killed.
+    """
 
     def __init__(self, folder: Path, capacity: int) -> None:
         self.capacity, self._folder = capacity, folder
@@ -52,58 +56,44 @@ class Cache:
                 return content
         return None
 
-    def write(self, name: str, content: bytes) -> None:
-        """Call while holding the entry. A full disk costs a later fetch, and nothing else."""
-        path = f"{self._entries}/{name}"
-        with suppress(OSError):
-            if self._make_room(f"{path}.partial", len(content)):
-                with open(f"{path}.partial", "r+b") as entry:
-                    entry.write(content)
-                os.replace(f"{path}.partial", path)
-
-    @contextmanager
-    def holding(self, name: str) -> Iterator[None]:
-        """So that of several threads and processes that want an entry, one fetches it."""
-        with self._locked(f"lock-{name[:2]}"):
-            yield
-
-    def _make_room(self, path: str, size: int) -> bool:
-        """Make the file at its full size, so that whoever counts the entries next counts it too."""
-        needed = _on_disk(size)
+    def write(self, entries: Mapping[str, bytes]) -> None:
+        """A full disk costs a later fetch, and nothing else."""
+        needed = sum(_on_disk(len(content)) for content in entries.values())
         if needed > self.capacity:
-            return False
-        with self._locked("used") as counter:
-            used = int.from_bytes(os.pread(counter, 8, 0))
-            if used + needed > self.capacity:
-                used = self._evict(min(self.capacity - needed, self.capacity * 9 // 10))
-            os.pwrite(counter, (used + needed).to_bytes(8), 0)
-            with open(path, "wb", buffering=0) as entry:
-                entry.truncate(size)
-        return True
+            return
+        with suppress(OSError), ExitStack() as writing:
+            with self._locked("used") as counter:
+                used = int.from_bytes(os.pread(counter, 8, 0))
+                if used + needed > self.capacity:
+                    with self._locked("writing"):
+                        used = self._evict(min(self.capacity - needed, self.capacity * 9 // 10))
+                os.pwrite(counter, (used + needed).to_bytes(8), 0)
+                writing.enter_context(self._locked("writing", fcntl.LOCK_SH))
+            for name, content in entries.items():
+                entry = os.open(f"{self._entries}/{name}", os.O_WRONLY | os.O_CREAT, 0o600)
+                try:
+                    os.write(entry, content)
+                finally:
+                    os.close(entry)
+
+    def holding(self, name: str) -> AbstractContextManager[object]:
+        """So that of several threads and processes that want an entry, one fetches it."""
+        return self._locked(f"lock-{name[:2]}")
 
     def _evict(self, most: int) -> int:
         """Gives the bytes that are left. Counting afresh mends what a killed process left wrong."""
-        entries = {}
-        for entry in os.scandir(self._entries):
-            name = entry.path.removesuffix(".partial")
-            for path in (entry.path, name):  # it may be finished meanwhile
-                with suppress(FileNotFoundError):
-                    entries[name] = os.stat(path)
-                    break
-        used = sum(_on_disk(status.st_size) for status in entries.values())
-        for name in sorted(entries, key=lambda name: entries[name].st_mtime_ns):
-            if used <= most:
-                break
-            for path in (f"{name}.partial", name):
-                Path(path).unlink(missing_ok=True)
-            used -= _on_disk(entries[name].st_size)
+        entries = sorted(os.scandir(self._entries), key=lambda entry: entry.stat().st_mtime_ns, reverse=True)
+        used = sum(_on_disk(entry.stat().st_size) for entry in entries)
+        while used > most:
+            used -= _on_disk(entries[-1].stat().st_size)
+            os.unlink(entries.pop())
         return used
 
     @contextmanager
-    def _locked(self, name: str) -> Iterator[int]:
+    def _locked(self, name: str, how: int = fcntl.LOCK_EX) -> Iterator[int]:
         descriptor = os.open(f"{self._folder}/{name}", os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            fcntl.flock(descriptor, how)
             yield descriptor
         finally:
             os.close(descriptor)
@@ -122,17 +112,30 @@ class Cached(Readable):
         with ThreadPoolExecutor(TRANSFERS // 4) as pool:
             return b"".join(pool.map(read, chunks))
 
+    def fetch_whole(self, files: Sequence[File]) -> None:
+        """Keep files of one chunk each, with less work for each than reading them would take."""
+        named = {self._name(file, 0): file for file in files}
+        if lacking := {
+            name: file for name, file in named.items() if not self._cache.read(name, file.size - 1, file.size)
+        }:
+            self._cache.write(
+                dict(zip(lacking, self._origin.read_whole(list(lacking.values())), strict=True))
+            )
+
+    def _name(self, file: File, first: int) -> str:
+        return self._cache.name(self._reader, file.url, file.size, file.version, first, CHUNK_BYTES)
+
     def _read_chunk(self, file: File, start: int, stop: int, first: int) -> bytes:
         end = min(first + CHUNK_BYTES, file.size)
         start, stop = max(start, first) - first, min(stop, end) - first
-        name = self._cache.name(self._reader, file.url, file.size, file.version, first, end)
+        name = self._name(file, first)
         if (found := self._cache.read(name, start, stop)) is not None:
             return found
         with self._cache.holding(name):
             if (found := self._cache.read(name, start, stop)) is not None:
                 return found
             content = self._origin.read_range(file, first, end)
-            self._cache.write(name, content)
+            self._cache.write({name: content})
         return content[start:stop]
 
 

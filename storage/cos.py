@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 from starloom.errors import NotFoundError, SpecError, UnavailableError
 from starloom.spec import locations
@@ -47,6 +48,13 @@ class CosStore(S3Store):
             earlier = found
             time.sleep(SETTLE_SECONDS)
         raise UnavailableError(f"The listing of {folder} does not settle. Is it still being written?")
+
+    def _page(self, bucket: str, prefix: str, cursor: str) -> tuple[Any, str | None]:
+        """With the first version of the call, as Tencent's own SDK lists."""
+        page = self._client.list_objects(Bucket=bucket, Prefix=prefix, Marker=cursor)
+        items = page.get("Contents", [])
+        # Servers differ in how they escape NextMarker, so it serves only after an empty page.
+        return items, (items[-1]["Key"] if items else page["NextMarker"]) if page["IsTruncated"] else None
 
     def _lacks_marker(self, folder: str, found: dict[str, File]) -> bool:
         """An object is seen by name at once, so a marker that is not listed proves a lag."""

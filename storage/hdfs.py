@@ -1,47 +1,31 @@
 """The store for HDFS, through WebHDFS."""
 
-import getpass
-import logging
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from itertools import groupby
 from typing import Any, BinaryIO, TypeVar
 
 import hdfs
 import requests
-import urllib3
-from hdfs.client import _Request
 
 from starloom.errors import NotFoundError, SpecError, StarloomError, UnavailableError
 from starloom.spec import locations
 from starloom.spec.access import HdfsAccess
 from starloom.spec.snapshot import File
 from starloom.storage.store import TRANSFERS, Store, changed, check_unchanged
+from starloom.storage.webhdfs import WebHdfs, explained
 
 T = TypeVar("T")
 
 _DEFAULT_PORT = 9870
-#: Java exceptions that trying again will not mend. Any other may come from a restart.
-_FINAL = {
-    *("AccessControlException", "SecurityException", "AuthorizationException", "InvalidToken"),
-    *("IllegalArgumentException", "InvalidPathException", "UnsupportedOperationException"),
-    *("FileAlreadyExistsException", "ParentNotDirectoryException", "PathComponentTooLongException"),
-    *("DSQuotaExceededException", "NSQuotaExceededException"),
-}
-
-# It warns of each failed try, and we report the last one ourselves.
-logging.getLogger("hdfs.client").setLevel(logging.ERROR)
-
-
-class _Client(hdfs.Client):  # type: ignore[misc]
-    """The library moves on to the next NameNode when one is down or on standby."""
-
-    _list_status_batch = _Request("GET").to_method("LISTSTATUS_BATCH")
-
-    def resolve(self, hdfs_path: str) -> str:
-        """As it stands, where the library would expand `#LATEST`."""
-        return hdfs_path
+#: Of small files that are read together, one in this many goes by way of the NameNode, and so
+#: makes another DataNode known.
+_ASKED_EVERY = 32
+#: Asking about one file costs about as much as this many entries of a listing.
+_ENTRIES_PER_REQUEST = 40
 
 
 class HdfsStore(Store):
@@ -54,7 +38,7 @@ class HdfsStore(Store):
                 "hdfs:/// names no cluster. Set HADOOP_CONF_DIR, or give the task an `hdfs_conn_id`."
             )
         urls = urls or [f"http://{cluster.partition(':')[0]}:{_DEFAULT_PORT}"]
-        self._client = _Client(";".join(urls), timeout=self._timeouts, session=_session(access, urls[0]))
+        self._client = WebHdfs(urls, access, self._timeouts)
         self._lists_in_pages = True
 
     def read(self, url: str) -> bytes:
@@ -69,7 +53,7 @@ class HdfsStore(Store):
             offset = start + len(content)
             try:
                 with (
-                    _explained(file.url),
+                    explained(file.url),
                     self._client.read(_path(file.url), offset, stop - offset) as source,
                 ):
                     while chunk := source.read1(2**20):
@@ -88,6 +72,29 @@ class HdfsStore(Store):
         except NotFoundError:
             raise changed(file) from None
         return bytes(content)
+
+    def read_whole(self, files: Sequence[File]) -> Sequence[bytes]:
+        """One request a file where `read_range` makes three, and then one listing to check them all."""
+
+        def read(number: int, file: File) -> bytes | None:
+            if not (datanodes := [*self._client.datanodes]) or number % _ASKED_EVERY == 0:
+                return self.read_range(file, 0, file.size)
+            with suppress(StarloomError), explained(file.url):
+                return self._client.read_at(datanodes[number % len(datanodes)], _path(file.url))  # type: ignore[no-any-return]
+            return None
+
+        def checked(file: File, content: bytes | None) -> bytes:
+            if content is None or len(content) != file.size:
+                return self.read_range(file, 0, file.size)
+            if file not in listed:
+                self._retry(partial(self._check, file))
+            return content
+
+        with ThreadPoolExecutor(TRANSFERS) as pool:
+            contents = [*pool.map(read, range(len(files)), files)]
+            folders = groupby(locations.parent(file.url) for file in files)
+            listed = {file for folder, run in folders for file in self._list_if_cheap(folder, len([*run]))}
+            return [*pool.map(checked, files, contents)]
 
     def write(self, url: str, content: BinaryIO) -> None:
         def upload() -> None:
@@ -112,6 +119,18 @@ class HdfsStore(Store):
         return _describe(url, status)
 
     def list(self, folder: str, wanted: Callable[[str], bool] = bool) -> Iterator[File]:
+        for url, status in self._entries(folder):
+            if wanted(url):
+                yield from [_describe(url, status)] if status["type"] == "FILE" else self.list(url, wanted)
+
+    def remove(self, url: str) -> None:
+        def delete() -> None:
+            if not self._client.delete(_path(url), recursive=True) and self._client.status(_path(url), False):
+                raise StarloomError(f"{url}: HDFS declined to delete it.")
+
+        self._ask(url, delete)
+
+    def _entries(self, folder: str) -> Iterator[tuple[str, Any]]:
         after, remaining = None, True
         while remaining:
             try:
@@ -121,24 +140,14 @@ class HdfsStore(Store):
                     raise
                 return
             for status in statuses:
-                # A file lists as itself, without a name.
-                if (after := status["pathSuffix"]) and wanted(url := locations.join(folder, after)):
-                    yield from (
-                        [_describe(url, status)] if status["type"] == "FILE" else self.list(url, wanted)
-                    )
-
-    def remove(self, url: str) -> None:
-        def delete() -> None:
-            if not self._client.delete(_path(url), recursive=True) and self._client.status(_path(url), False):
-                raise StarloomError(f"{url}: HDFS declined to delete it.")
-
-        self._ask(url, delete)
+                if after := status["pathSuffix"]:  # a file lists as itself, without a name
+                    yield locations.join(folder, after), status
 
     def _page(self, path: str, after: str | None) -> tuple[Any, bool]:
         """Some of a folder's entries, and whether more follow."""
         if self._lists_in_pages:
             try:
-                page = self._client._list_status_batch(path, startAfter=after).json()["DirectoryListing"]
+                page = self._client.list_page(path, startAfter=after).json()["DirectoryListing"]
                 return page["partialListing"]["FileStatuses"]["FileStatus"], page["remainingEntries"] > 0
             except hdfs.HdfsError as error:
                 if after or error.exception not in (
@@ -149,31 +158,22 @@ class HdfsStore(Store):
                 self._lists_in_pages = False  # Hadoop before 2.8
         return self._client._list_status(path).json()["FileStatuses"]["FileStatus"], False
 
+    def _list_if_cheap(self, folder: str, wanted: int) -> Iterator[File]:
+        """The files directly in a folder, unless asking about `wanted` of them is less work."""
+        status = wanted > 2 and self._ask(folder, partial(self._client.status, _path(folder), False))
+        if status and status.get("childrenNum", 0) <= wanted * _ENTRIES_PER_REQUEST:
+            yield from (_describe(url, status) for url, status in self._entries(folder))
+
     def _check(self, file: File) -> None:
-        with _explained(file.url):
-            now = _describe(file.url, self._client.status(_path(file.url)))
-        check_unchanged(file, now.size, now.version)
+        try:
+            with explained(file.url):
+                status = self._client.status(_path(file.url))
+        except NotFoundError:
+            raise changed(file) from None
+        check_unchanged(file, status["length"], _describe(file.url, status).version)
 
     def _ask(self, url: str, request: Callable[[], T]) -> T:
-        return self._retry(_explained(url)(request))
-
-
-def _session(access: HdfsAccess, url: str) -> requests.Session:
-    session = requests.Session()
-    # The environment is read once, here. For each request, that would cost more than the request.
-    settings = session.merge_environment_settings(url, {}, None, access.verify, None)
-    session.trust_env, session.proxies, session.verify = False, settings["proxies"], settings["verify"]
-    for scheme in ("http://", "https://"):
-        session.mount(scheme, requests.adapters.HTTPAdapter(256, 4 * TRANSFERS))
-    if not access.kerberos:
-        session.params = {"user.name": access.user or getpass.getuser()}
-        return session
-    try:
-        from hdfs.ext.kerberos import KerberosClient
-    except ImportError:
-        raise SpecError('This HDFS needs Kerberos. Install Starloom with its "kerberos" extra.') from None
-    KerberosClient(url, max_concurrency=TRANSFERS, session=session)  # which gives the session its login
-    return session
+        return self._retry(explained(url)(request))
 
 
 def _path(url: str) -> str:
@@ -184,21 +184,3 @@ def _describe(url: str, status: dict[str, Any]) -> File:
     return File(
         url=url, size=status["length"], version=f"{status.get('fileId')}-{status['modificationTime']}"
     )
-
-
-@contextmanager
-def _explained(url: str) -> Iterator[None]:
-    try:
-        yield
-    except hdfs.HdfsError as error:
-        words = str(error).partition("\n")[0][:300]
-        if error.exception == "FileNotFoundException":
-            raise NotFoundError(f"{url} does not exist.") from None
-        is_final = error.exception in _FINAL or words.startswith("Authentication failure")
-        raise (StarloomError if is_final else UnavailableError)(f"{url}: HDFS answered: {words}") from None
-    except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-        # Without the request's URL, which may hold a delegation token.
-        host = "/".join(getattr(getattr(error, "request", None), "url", "").split("/")[:3])
-        raise UnavailableError(
-            f"{url}: WebHDFS did not answer {host and f'at {host} '}({type(error).__name__})."
-        ) from None

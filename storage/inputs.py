@@ -1,8 +1,9 @@
 """How a job reaches the files that it reads: through its mounts and this node's cache."""
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cache, cached_property
 
 from starloom.spec import locations
 from starloom.spec.access import REVEAL, Credentials
@@ -12,44 +13,69 @@ from starloom.storage.mounts import Mounts
 from starloom.storage.store import TRANSFERS, Readable
 from starloom.storage.stores import JOB_PATIENCE, Stores
 
+#: Files up to this size are fetched in batches, of which two are under way at a time.
+_SMALL_BYTES = 2**20
+_BATCH_FILES, _BATCH_BYTES = 500, 32 * 2**20
+
 
 class InputFiles(Readable):
     def __init__(self, latest: Callable[[], Credentials], patience: float = JOB_PATIENCE) -> None:
         """`latest` is asked again when a link has expired."""
         credentials = latest()
-        self._stores = Stores(credentials.user, patience)
+        self._user, self._stores = credentials.user, Stores(credentials.user, patience)
         self._mounts = Mounts(credentials.links, lambda: latest().links, patience)
-        self._identities = {
-            scheme: access.model_dump_json(context=REVEAL) for scheme, access in credentials.user
-        }
+        self._cached = cache(self._cached_for)
 
     def read_range(self, file: File, start: int, stop: int) -> bytes:
         reader, target = self._route(file)
         return reader.read_range(target, start, stop)
 
-    def fetch(self, files: Iterable[File], readers: int = 1) -> None:
-        """Bring remote files into the cache, many at a time, unless they would fill half of it.
+    def fetch(self, files: Sequence[File]) -> None:
+        """Bring remote files into the cache, many at a time, unless they would fill half of it."""
+        self.fetch_small(files, 1, lambda: None)
+        self.fetch_large(files, 1)
 
-        `readers` is how many processes each fetch about as much.
-        """
-        remote = [file for file in files if locations.scheme_of(self._target(file).url)]
-        if remote and 2 * readers * sum(file.size for file in remote) <= self._cache.capacity:
-            chunks = [(file, start) for file in remote for start in range(0, file.size, CHUNK_BYTES)]
-            with ThreadPoolExecutor(TRANSFERS) as pool:
-                [*pool.map(lambda chunk: self.read_range(chunk[0], chunk[1], chunk[1] + 1), chunks)]
+    def fetch_small(self, files: Sequence[File], readers: int, pulse: Callable[[], None]) -> None:
+        """`readers` is how many processes each fetch about as much."""
+        small = defaultdict(list)
+        for reader, file in self._worth_fetching(files, readers):
+            if 0 < file.size <= _SMALL_BYTES:
+                small[reader].append(file)
+        batches = [(reader, batch) for reader in small for batch in _batches(small[reader])]
+        with ThreadPoolExecutor(2) as pool:
+            for _ in pool.map(lambda pair: pair[0].fetch_whole(pair[1]), batches):
+                pulse()
+
+    def fetch_large(self, files: Sequence[File], readers: int) -> None:
+        large = self._worth_fetching(files, readers) if any(f.size > _SMALL_BYTES for f in files) else []
+        chunks = [
+            (r, f, at) for r, f in large if f.size > _SMALL_BYTES for at in range(0, f.size, CHUNK_BYTES)
+        ]
+        with ThreadPoolExecutor(TRANSFERS // 2) as pool:
+            list(pool.map(lambda chunk: chunk[0].read_range(chunk[1], chunk[2], chunk[2] + 1), chunks))
+
+    def _worth_fetching(self, files: Sequence[File], readers: int) -> list[tuple[Cached, File]]:
+        remote = [(reader, file) for reader, file in map(self._route, files) if isinstance(reader, Cached)]
+        fits = remote and 2 * readers * sum(file.size for _, file in remote) <= self._cache.capacity
+        return remote if fits else []
 
     @cached_property
     def _cache(self) -> Cache:
         return Cache.of_this_node()
 
-    def _target(self, file: File) -> File:
-        return self._mounts.link_of(file) if locations.is_mounted(file.url) else file
-
     def _route(self, file: File) -> tuple[Readable, File]:
-        target = self._target(file)
+        target = self._mounts.link_of(file) if locations.is_mounted(file.url) else file
         scheme = locations.scheme_of(target.url)
         if target is not file and scheme in ("http", "https"):
             # The server checked the grant when it signed the link, so all who hold one share the copy.
-            return Cached(self._mounts, self._cache, target.url.partition("?")[0]), file
+            return self._cached(self._mounts, ""), file
         store = self._stores.at(target.url)
-        return Cached(store, self._cache, self._identities[scheme]) if scheme else store, target
+        return self._cached(store, scheme) if scheme else store, target
+
+    def _cached_for(self, origin: Readable, scheme: str) -> Cached:
+        return Cached(origin, self._cache, self._user.only(scheme).model_dump_json(context=REVEAL))
+
+
+def _batches(files: list[File]) -> Iterator[list[File]]:
+    size = min(_BATCH_FILES, _BATCH_BYTES // max(file.size for file in files))
+    return (files[start : start + size] for start in range(0, len(files), size))

@@ -108,19 +108,22 @@ class S3Store(Store):
             [*pool.map(delete, [*urls, url] if locations.split(url)[1] else urls)]
 
     def _walk(self, folder: str) -> Iterator[File]:
-        """With the first version of the listing call, which every imitation has."""
         bucket, prefix = locations.split(folder.rstrip("/") + "/")
-        root, after = f"{locations.scheme_of(folder)}://{bucket}", ""
-        while True:
-            page = self._ask(
-                folder, partial(self._client.list_objects, Bucket=bucket, Prefix=prefix, Marker=after)
-            )
-            for item in page.get("Contents", []):
-                after = item["Key"]
-                yield File(url=f"{root}/{after}", size=item["Size"], version=item["ETag"].strip('"'))
-            if not page["IsTruncated"]:
-                return
-            after = page.get("NextMarker") or after
+        root = f"{locations.scheme_of(folder)}://{bucket}"
+        cursor: str | None = ""
+        while cursor is not None:
+            items, following = self._ask(folder, partial(self._page, bucket, prefix, cursor))
+            if following == cursor:
+                raise StarloomError(f"{folder}: the store gives the same page of its listing again.")
+            for item in items:
+                yield File(url=f"{root}/{item['Key']}", size=item["Size"], version=item["ETag"].strip('"'))
+            cursor = following
+
+    def _page(self, bucket: str, prefix: str, cursor: str) -> tuple[Any, str | None]:
+        """Some of a listing, and where the next page starts if there is one."""
+        more: Any = {"ContinuationToken": cursor} if cursor else {}
+        page = self._client.list_objects_v2(Bucket=bucket, Prefix=prefix, **more)
+        return page.get("Contents", []), page["NextContinuationToken"] if page["IsTruncated"] else None
 
     def _find_bucket(self, bucket: str) -> tuple[str, str]:
         """What the URLs of a bucket's objects start with, and the region to sign them for."""

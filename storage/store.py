@@ -2,7 +2,8 @@
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO, Protocol, cast
 
 import tenacity
@@ -28,6 +29,11 @@ class Readable(ABC):
     @abstractmethod
     def read_range(self, file: File, start: int, stop: int) -> bytes:
         """Bytes within a file. Fails if it is no longer the one that was pinned."""
+
+    def read_whole(self, files: Sequence[File]) -> Sequence[bytes]:
+        """Many small files at once."""
+        with ThreadPoolExecutor(TRANSFERS) as pool:
+            return list(pool.map(lambda file: self.read_range(file, 0, file.size), files))
 
     def open(self, file: File) -> BinaryIO:
         """A seekable reader, as libraries want one."""

@@ -19,7 +19,7 @@ def place(request, tmp_path):
 
 
 def test_what_is_written_can_be_read_listed_and_removed(place):
-    kept, url = place.put("ab/kept"), place.put("a/b/odd +%20 名", b"hello")
+    kept, url = place.put("ab/kept"), place.put("a/t=08%3A00+8;x/odd +%20 名#LATEST?", b"hello")
     assert place.store.read(url) == b"hello"
     assert list(place.store.list(f"{place.root}/a")) == [place.store.stat(url)]
     for _ in range(2):
@@ -86,6 +86,19 @@ def test_any_range_of_a_file_of_several_parts_is_read(place, monkeypatch):
         *(sorted(chance.sample(range(len(content)), 2)) for _ in range(3)),
     ]:
         assert place.store.read_range(file, start, stop) == content[start:stop]
+
+
+def test_many_small_files_are_read_together_and_none_that_has_changed(place):
+    contents = [f"{n:03}".encode() for n in range(40)]
+    # The last two differ only in what a server might unescape.
+    names = [*(f"d/{n}" for n in range(38)), "d/a b", "d/a%20b"]
+    files = [
+        place.store.stat(place.put(name, content)) for name, content in zip(names, contents, strict=True)
+    ]
+    assert place.store.read_whole(files) == contents
+    place.put("d/37", b"new")
+    with pytest.raises(DataError, match="d/37 was changed"):
+        place.store.read_whole(files)
 
 
 def test_a_file_that_became_shorter_is_an_error(place):

@@ -55,6 +55,9 @@ class Libsvm(LineFormat):
     def parse(self, records: Records, columns: Columns) -> pa.RecordBatch:
         items = self._items(records)
         of_field = grouped(items.fields)
+        numbers = sorted({int(found[2]) for found in map(_NUMBERED.fullmatch, columns.names) if found})
+        if numbers and not self.has_fields:
+            of_index = grouped(_places_among(np.array(numbers, _U), items.indices, items.fields))
 
         def column(name: str) -> pa.Array:
             kind, _, number = name.partition("_")
@@ -67,7 +70,7 @@ class Libsvm(LineFormat):
             elif self.has_fields:
                 chosen = of_field(int(number) if int(number) < _LABEL else _QUERY + 1)
             else:
-                chosen = np.flatnonzero((items.indices == int(number)) & (items.fields < _LABEL))
+                chosen = of_index(numbers.index(int(number)))
                 return pa.array(np.bincount(items.rows[chosen], items.values[chosen], records.count))
             source = items.indices if kind in ("qid", "indices", "field") else items.values
             as_lists = name in columns.lists or name in ("indices", "values")
@@ -95,6 +98,19 @@ class Libffm(Libsvm):
 
     title = "libffm"
     has_fields = True
+
+
+@kernel
+def _places_among(numbers: Array, indices: Array, fields: Array) -> Array:
+    """Where each item's index is among the sorted numbers, or one past them."""
+    places, guess = np.empty(len(indices), np.int32), 0
+    for i, index in enumerate(indices):
+        # Indices rise along a line, so the next number is the likeliest.
+        if guess >= len(numbers) or numbers[guess] != index:
+            guess = min(np.searchsorted(numbers, index), len(numbers) - 1)  # type: ignore[call-overload]
+        is_wanted = numbers[guess] == index and fields[i] < _LABEL
+        places[i], guess = guess if is_wanted else len(numbers), guess + is_wanted
+    return places
 
 
 @inline

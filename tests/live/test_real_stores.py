@@ -54,8 +54,9 @@ def test_hdfs_is_found_from_hadoops_configuration_and_followed_through_a_fail_ov
         Stores(Access.from_environment()).at(url).remove(url)
 
 
-def test_a_listing_of_several_pages_is_whole(new_place):
-    place = new_place("rgw")
+@pytest.mark.parametrize("store", ["rgw", "cos"])
+def test_a_listing_of_several_pages_is_whole(new_place, store):
+    place = new_place(store)
     with ThreadPoolExecutor(8) as pool:
         urls = set(pool.map(place.put, (f"d/part +{n}" for n in range(1005))))
     assert {file.url for file in place.store.list(place.root)} == urls

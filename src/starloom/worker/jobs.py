@@ -36,7 +36,7 @@ class Worker:
     ) -> None:
         """`latest` gives the attempt's credentials, whose links the server renews."""
         credentials = latest()
-        self._inputs = InputFiles(latest)
+        self._inputs, self._small_files_fetched = InputFiles(latest), threading.Event()
         self._assignment, self._spec = assignment, assignment.spec
         self._team, self._reporter = team, reporter
         # Apart, so that the space's keys never open a location that a user named.
@@ -131,9 +131,18 @@ class Worker:
 
     def _fetch_inputs(self) -> None:
         """Fill the cache while TensorFlow is imported. What fails here fails again where it is read."""
-        files = [file for snapshot in self._assignment.snapshots.values() for file in snapshot.files]
+        team = self._team
+        files = [
+            file
+            for snapshot in self._assignment.snapshots.values()
+            for file in snapshot.files[team.rank :: team.size]
+        ]
         with suppress(StarloomError):
-            self._inputs.fetch(files[self._team.rank :: self._team.size], self._team.size)
+            try:
+                self._inputs.fetch_small(files, team.size, self._reporter.pulse)
+            finally:
+                self._small_files_fetched.set()
+            self._inputs.fetch_large(files, team.size)
 
     def _select(self, snapshot: str, *, for_training: bool) -> Selected:
         is_validated = not for_training or bool(self._spec.data.split)
@@ -146,6 +155,7 @@ class Worker:
         options = getattr(self._assignment.work, "format", None) or self._spec.data.format
         reading = Reading(options, columns.names, keeps_empty_rows)
         self._reporter.begin("scanning")
+        self._small_files_fetched.wait()  # or the scan would fetch them too, one by one
         with self._reporter.timing("scanning"):
             return Source(
                 self._assignment.snapshots[snapshot], self._inputs, reading, self._team, self._reporter
