@@ -10,12 +10,13 @@ from alembic.migration import MigrationContext
 from starloom.cluster.backend import Observation
 from starloom.cluster.planner import Capacity
 from starloom.errors import NotFoundError, SpecError, StarloomError
-from starloom.server import jobs, owners, retention, snapshots, submission, versions
+from starloom.server import datasets, jobs, mounts, owners, retention, snapshots, submission, versions
 from starloom.server.catalog import Catalog
 from starloom.server.controller import Controller
 from starloom.server.people import Caller
 from starloom.server.tables import Base, now
 from starloom.spec.api import JobRequest, PublishRequest, TaskOwner, UserOwner
+from starloom.spec.datasets import VersionRequest
 from starloom.spec.loading import load_spec
 from starloom.spec.manifest import BestEpoch, Manifest, Position, manifest_path
 from starloom.spec.snapshot import File, Snapshot
@@ -68,8 +69,8 @@ class World:
     def release(self, name):
         assert self.puppets[name].outcome
 
-    def submit(self, key, owner=None, deadline=None, data_end=None, **sections):
-        work = Train(spec=load_spec(spec_for("x", **sections)).spec, samples=SNAPSHOT.id, data_end=data_end)
+    def submit(self, key, owner=None, deadline=None, data_end=None, samples=SNAPSHOT.id, **sections):
+        work = Train(spec=load_spec(spec_for("x", **sections)).spec, samples=samples, data_end=data_end)
         request = JobRequest(key=key, work=work, owner=owner or UserOwner(name="me"), deadline=deadline)
         with self.catalog.transaction() as session:
             job_id = submission.submit(session, self.catalog, ADMIN, "default", request).id
@@ -252,3 +253,20 @@ def test_without_airflows_api_only_a_release_that_nobody_claims_cancels(world):
         owners.OwnerWatch(world.catalog).check()
         world.job(job_id)
         assert world.latest[job_id].asked_to_stop == stops
+
+
+def test_links_are_renewed_while_a_job_runs_and_by_a_new_server(world, monkeypatch):
+    with world.catalog.transaction() as session:
+        request = VersionRequest(files={"a.csv": SNAPSHOT.files[0]})
+        file = datasets.mounted(datasets.add_version(session, world.catalog, ADMIN, "logs", request), "a.csv")
+        samples = snapshots.add(session, "default", Snapshot(files=[file]))
+    job_id = world.submit("a", samples=samples)
+    renewals = world.latest[job_id].renewals
+    world.job(job_id)
+    assert renewals == []
+
+    later = now() + mounts.LINK_LIFETIME / 2
+    monkeypatch.setattr("starloom.server.controller.now", lambda: later)
+    for controller in (world.controller, world.controller, Controller(world.catalog, world)):
+        controller.tick()
+    assert renewals == [{"dataset://logs@1/a.csv": SNAPSHOT.files[0]}] * 2

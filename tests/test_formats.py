@@ -120,6 +120,13 @@ def test_a_tf_example_parser_stays_within_any_bytes():
     assert 500 < parsed < 2900
 
 
+@pytest.mark.parametrize("codec", formats.CODECS)
+def test_compressed_files_that_were_joined_are_read_to_the_end(tmp_path, table, codec):
+    path = formats.write(table, tmp_path / f"rows.jsonl.{codec}")
+    path.write_bytes(path.read_bytes() * 2)
+    assert len(decode(path, FEATURES)["labels"]) == 2 * len(table)
+
+
 def test_a_wrong_checksum_names_its_record(tmp_path, table):
     path = formats.write(table, tmp_path / "rows.tfrecord")
     content = bytearray(path.read_bytes())

@@ -76,10 +76,14 @@ class RowNumbers:
     columns = Columns(["row"])
 
     def __init__(self):
-        self.decoded = 0
+        self.sizes = []
+
+    @property
+    def decoded(self):
+        return sum(self.sizes)
 
     def __call__(self, batch):
-        self.decoded += len(batch)
+        self.sizes.append(len(batch))
         return {"row": batch["row"].to_numpy()}
 
 
@@ -89,10 +93,10 @@ def source(tmp_path_factory):
     return open_source(folder, RowNumbers.columns)
 
 
-@given(offset=st.integers(0, 29), rank=st.integers(0, 2))
-def test_a_reader_gives_the_rows_of_the_order_from_any_offset(source, offset, rank):
+@given(offset=st.integers(0, 29), rank=st.integers(0, 2), ahead=st.booleans())
+def test_a_reader_gives_the_rows_of_the_order_from_any_offset(source, offset, rank, ahead):
     order, firsts = Order(source.sizes, 3, 500, [7, 0]), np.cumsum([0, *source.sizes])
-    reader = Reader(source, order, RowNumbers())
+    reader = Reader(source, order, RowNumbers(), ahead=ahead)
     for start in range(100 * offset, 3000, 100):
         share = start, start + 100, rank, 3
         assert reader.read(*share)["row"].tolist() == [
@@ -100,12 +104,13 @@ def test_a_reader_gives_the_rows_of_the_order_from_any_offset(source, offset, ra
         ]
 
 
-def test_a_reader_decodes_no_further_ahead_than_its_windows(source):
+@pytest.mark.parametrize(("ahead", "most"), [(False, 300), (True, 600)])
+def test_a_reader_decodes_no_further_ahead_than_its_windows(source, ahead, most):
     decoder = RowNumbers()
-    reader = Reader(source, Order(source.sizes, 3, 300, [0, 0]), decoder)
+    reader = Reader(source, Order(source.sizes, 3, 300, [0, 0]), decoder, ahead=ahead)
     for start in range(0, 3000, 50):
         reader.read(start, start + 50)
-        assert decoder.decoded <= start + 50 + 300
+        assert decoder.decoded <= start + 50 + most
     assert decoder.decoded == 3000
 
 

@@ -24,8 +24,8 @@ def kernel(function: F) -> F:
 
 
 def inline(function: F) -> F:
-    """Compile a helper into each kernel that calls it."""
-    return cast(F, numba.njit(forceinline=True, error_model="numpy")(function))
+    """Compile a helper into each kernel that calls it. It counts no references, so it cannot make arrays."""
+    return cast(F, numba.njit(forceinline=True, _nrt=False, error_model="numpy")(function))
 
 
 def _prefetch(_typing: Any, array: Any, index: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from isal import igzip, isal_zlib
 
 from starloom.errors import DataError
 from starloom.jit import Array, kernel
@@ -137,14 +138,16 @@ class RecordFormat(FileFormat):
             if self._is_seekable:
                 yield source
                 return
-            stream = pa.input_stream(pa.PythonFile(source, "r"), None, _STREAM_BUFFER_BYTES)
-            stream = pa.CompressedInputStream(stream, self.codec) if self.codec else stream
+            if self.codec == "gzip":  # which this library unpacks over twice as fast as Arrow
+                stream = pa.PythonFile(igzip.IGzipFile(fileobj=source, mode="rb"), "r")
+            else:
+                stream = pa.input_stream(pa.PythonFile(source, "r"), self.codec, _STREAM_BUFFER_BYTES)
             yield pa.transcoding_input_stream(stream, self.encoding, "utf-8")
 
     def _read(self, stream: Any, size: int, line: int) -> bytes:
         try:
             return bytes(stream.read(size))
-        except (OSError, pa.ArrowException, UnicodeError) as error:
+        except (OSError, EOFError, isal_zlib.error, pa.ArrowException, UnicodeError) as error:
             cause = (
                 f"it is not {self.encoding}. Set data.format.encoding"
                 if isinstance(error, UnicodeError)

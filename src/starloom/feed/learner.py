@@ -65,7 +65,10 @@ class FeedLearner:
         order = self._order(epoch)
         batcher = Batcher(self._spec, self._scaler, self._team.rank, self._team.size)
         batches = batcher.batches(
-            Reader(self._samples, order, self._decoder), order, self._spec.training.batch_size, offset
+            Reader(self._samples, order, self._decoder, ahead=True),
+            order,
+            self._spec.training.batch_size,
+            offset,
         )
         for batch, following in pairwise(chain(batches, [None])):
             assert batch

@@ -60,7 +60,7 @@ class Scorer:
         correction[0] = np.log(self.spec.data.keep_negatives)
         self.reporter.begin(phase, source.rows)
         for batch in batcher.batches(
-            Reader(source, order, decoder), order, _ROWS_PER_WORKER * self.team.size
+            Reader(source, order, decoder, ahead=True), order, _ROWS_PER_WORKER * self.team.size
         ):
             vectors = self.shards.read(batch)
             logits = np.empty((0, len(self.spec.data.label)), np.float32)

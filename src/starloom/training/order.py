@@ -58,7 +58,7 @@ class Order:
         for stream, (first, last) in enumerate(zip(self._taken(start), self._taken(stop), strict=True)):
             row, until = first + max(skip, 0), min(last, first + end)
             while row < until:
-                window = self._window_at(stream, row)
+                window = self.window_at(stream, row)
                 cut = min(until, window.stop)
                 yield Run(stream, window, row - window.start, cut - window.start)
                 row = cut
@@ -84,7 +84,7 @@ class Order:
             yield share
             rows, remaining = rows - share, remaining - stream.rows
 
-    def _window_at(self, stream: int, row: int) -> range:
+    def window_at(self, stream: int, row: int) -> range:
         size, rows = self._window_rows, self.streams[stream].rows
         # Staggered, so that the streams do not all need a new window at the same step.
         shift = size * stream // len(self.streams) if rows > size else 0

@@ -1,8 +1,10 @@
-"""Reading a worker's slices of the global batches, holding one window of each stream."""
+"""Reading a worker's slices of the global batches, holding a window or two of each stream."""
 
+import os
 import queue
 import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -26,33 +28,49 @@ class Decoder(Protocol):
 
 
 class Reader:
-    def __init__(self, source: Source, order: Order, decode: Decoder) -> None:
+    def __init__(self, source: Source, order: Order, decode: Decoder, *, ahead: bool = False) -> None:
+        """With `ahead`, each stream's next window is decoded while this one is used."""
         self._order = order
-        self._streams = [_StreamReader(source, order, i, decode) for i in range(len(order.streams))]
+        pool = ThreadPoolExecutor(min(len(order.streams), len(os.sched_getaffinity(0))), "decode")
+        self._streams = [_StreamReader(source, order, i, decode, pool) for i in range(len(order.streams))]
+        self._ahead = ahead
 
     def read(self, start: int, stop: int, rank: int = 0, workers: int = 1) -> Rows | None:
         """A worker's slice of a global batch, or None if it is empty. Batches go in rising order."""
-        pieces = [self._streams[run.stream].take(run) for run in self._order.runs(start, stop, rank, workers)]
+        runs = list(self._order.runs(start, stop, rank, workers))
+        for run in runs:
+            self._streams[run.stream].ask_for(run.window)
+        pieces = [self._streams[run.stream].take(run) for run in runs]
+        for run in runs if self._ahead else ():
+            if run.window.stop < self._order.streams[run.stream].rows:
+                self._streams[run.stream].ask_for(self._order.window_at(run.stream, run.window.stop))
         return _concatenate(pieces) if pieces else None
 
 
 class _StreamReader:
-    def __init__(self, source: Source, order: Order, number: int, decode: Decoder) -> None:
+    def __init__(self, source: Source, order: Order, number: int, decode: Decoder, pool: Executor) -> None:
         self._source, self._order, self._number, self._decode = source, order, number, decode
-        self._stream = order.streams[number]
+        self._stream, self._pool = order.streams[number], pool
         self._window, self._shuffled = range(0), np.arange(0)
         self._rows: Rows = {}
+        self._coming: tuple[range, Future[Rows]] | None = None
         # The open block, its latest batch, and the stream's rows that this batch covers.
         self._place = -1
         self._batches: Iterator[pa.RecordBatch] = iter(())
         self._batch: pa.RecordBatch = None
         self._covered = range(0)
 
+    def ask_for(self, window: range) -> None:
+        """Start decoding a later window, unless one is on its way: they share the open block."""
+        if window.stop > self._window.stop and self._coming is None:
+            self._coming = window, self._pool.submit(lambda: _concatenate(list(self._decoded(window))))
+
     def take(self, run: Run) -> Rows:
-        if run.window != self._window:
-            self._rows = {}  # frees the old window before the next is read
-            self._rows = _concatenate(list(self._decoded(run.window)))
-            self._window, self._shuffled = run.window, self._order.shuffled(self._number, run.window)
+        while run.window != self._window:
+            self.ask_for(run.window)
+            assert self._coming
+            (self._window, decoded), self._coming, self._rows = self._coming, None, {}
+            self._rows, self._shuffled = decoded.result(), self._order.shuffled(self._number, self._window)
         chosen = self._shuffled[run.start : run.stop]
         return {
             name: array.take(chosen, axis=0) if isinstance(array, np.ndarray) else array.take(chosen)
