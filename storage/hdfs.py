@@ -80,7 +80,7 @@ class HdfsStore(Store):
             if not (datanodes := [*self._client.datanodes]) or number % _ASKED_EVERY == 0:
                 return self.read_range(file, 0, file.size)
             with suppress(StarloomError), explained(file.url):
-                return self._client.read_at(datanodes[number % len(datanodes)], _path(file.url))  # type: ignore[no-any-return]
+                return self._client.read_at(datanodes[number % len(datanodes)], _path(file.url))
             return None
 
         def checked(file: File, content: bytes | None) -> bytes:

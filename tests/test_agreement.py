@@ -117,7 +117,7 @@ def test_a_checkpoint_of_two_workers_goes_on_with_one_or_three(folder, tmp_path)
 
     whole = run_workers(source(2), tmp_path)
     early, manifest = find_manifest(
-        FolderStore(),
+        FolderStore(0),
         whole.checkpoint.url.replace(whole.checkpoint.path, "attempt-1/checkpoint-1/manifest.json"),
     )
     assert manifest.position.epoch == 0

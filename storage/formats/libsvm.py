@@ -107,7 +107,7 @@ def _places_among(numbers: Array, indices: Array, fields: Array) -> Array:
     for i, index in enumerate(indices):
         # Indices rise along a line, so the next number is the likeliest.
         if guess >= len(numbers) or numbers[guess] != index:
-            guess = min(np.searchsorted(numbers, index), len(numbers) - 1)  # type: ignore[call-overload]
+            guess = min(np.searchsorted(numbers, index), len(numbers) - 1)
         is_wanted = numbers[guess] == index and fields[i] < _LABEL
         places[i], guess = guess if is_wanted else len(numbers), guess + is_wanted
     return places

@@ -35,7 +35,7 @@ class Decoder:
         ids += filter(None, [self._user])
         weights = [group.bag.weights for group in self._groups if group.bag]
         numbers = [f.source for f in (*features.numeric, *self._vectors)]
-        numbers += [*data.label, data.weight] if self._labelled else []
+        numbers += filter(None, [*data.label, data.weight] if self._labelled else [])
         self._names = list(filter(None, [*ids, *numbers, *weights]))
         exact = data.stored_columns(
             *filter(None, [*ids, *weights]), *set(self._names).intersection(data.derived)
@@ -44,7 +44,7 @@ class Decoder:
         self.columns = Columns(
             data.stored_columns(*self._names),
             ids=frozenset(f.source for f in features.categorical),
-            numbers=frozenset(filter(None, numbers)).difference(exact),
+            numbers=frozenset(numbers).difference(exact),
             lists=frozenset(name for names in lists for name in names if name),
         )
 
