@@ -1,10 +1,11 @@
 """Reading a dataset or a drive through the links that the server made for one job."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from starloom.errors import NotFoundError, UnavailableError
 from starloom.spec.access import Links
 from starloom.spec.snapshot import File
+from starloom.storage.signed import read_signed
 from starloom.storage.store import Readable, retrying
 
 
@@ -21,7 +22,6 @@ class Mounts(Readable):
 
     def read_range(self, file: File, start: int, stop: int) -> bytes:
         """For a file whose link is a signed URL."""
-        from starloom.storage.signed import read_signed
 
         def read() -> bytes:
             link = self.link_of(file)
@@ -32,18 +32,3 @@ class Mounts(Readable):
                 raise
 
         return self._retry(read)
-
-
-class KnownFiles:
-    """The files of a dataset version or a drive, to be pinned like a store's."""
-
-    def __init__(self, files: list[File]) -> None:
-        self._files = {file.url: file for file in files}
-
-    def stat(self, url: str) -> File:
-        if url not in self._files:
-            raise NotFoundError(f"{url} does not exist.")
-        return self._files[url]
-
-    def list(self, folder: str, wanted: Callable[[str], bool] = bool) -> Iterator[File]:
-        return (file for url, file in self._files.items() if url.startswith(f"{folder}/"))

@@ -25,6 +25,8 @@ def pin(locations: Iterable[str], store_at: Callable[[str], Listing]) -> Snapsho
         found = list(islice(_find(location, store_at(location)), MAX_FILES + 1))
         if not found:
             raise DataError(f"There are no samples at {location}: it is missing or empty.")
+        if odd := next((file.url for file in found if re.search("[\ud800-\udfff]", file.url)), None):
+            raise DataError(f"The name {os.fsencode(odd)!r} is not UTF-8. Rename the file.")
         files.update((file.url, file) for file in sorted(found, key=_natural_order))
         if len(files) > MAX_FILES:
             raise DataError(f"{location} has more than {MAX_FILES:,} files. Merge the small ones.")

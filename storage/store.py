@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, Protocol, cast
 
 import tenacity
 
-from starloom.errors import DataError, StarloomError, UnavailableError
+from starloom.errors import DataError, UnavailableError
 from starloom.spec.snapshot import File
 
 #: How many requests one process keeps in flight when it moves many files.
@@ -78,7 +78,7 @@ class PinnedFile(io.RawIOBase):
     def __init__(self, store: Readable, file: File) -> None:
         self._store, self._file, self._at = store, file, 0
         #: What the store raised, for a caller whose library hides it.
-        self.failure: StarloomError | None = None
+        self.failure: Exception | None = None
 
     def readable(self) -> bool:
         return True
@@ -94,7 +94,7 @@ class PinnedFile(io.RawIOBase):
         stop = self._file.size if size < 0 else min(self._at + size, self._file.size)
         try:
             content = self._store.read_range(self._file, self._at, stop) if stop > self._at else b""
-        except StarloomError as error:
+        except Exception as error:
             self.failure = error
             raise
         self._at += len(content)

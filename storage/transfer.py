@@ -4,11 +4,21 @@ With many small files the client's own work is the limit. A request costs this a
 it costs boto3 or requests, and it holds Python's lock for almost none of that.
 """
 
+import ctypes
 import io
 import os
+import sys
+from importlib.metadata import files
 from typing import NamedTuple
 
 import certifi
+
+if "tensorflow" in sys.modules:
+    # It exports an older libcurl of its own, which pycurl would otherwise be bound to.
+    for _file in files("pycurl") or ():
+        if "pycurl.cpython" in _file.name or "pycurl.abi" in _file.name:
+            ctypes.CDLL(str(_file.locate()), os.RTLD_NOW | os.RTLD_DEEPBIND)
+
 import pycurl
 
 _CONNECT_SECONDS, _SILENT_SECONDS = 10, 60

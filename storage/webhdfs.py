@@ -68,12 +68,13 @@ class WebHdfs(hdfs.Client):  # type: ignore[misc]
 
     def _aim(self, datanode: str, path: str, query: str) -> str:
         """Some releases of Hadoop unescape a path twice, or read "+" as a space, and open another file."""
+        path = path.replace("+", "%2B")
         if "%25" in path:
             login = {
                 n: v for n, v in parse_qsl(query) if n in ("user.name", "delegation", "namenoderpcaddress")
             }
-            path = path.replace("%25", "%2525") if self._decodes_twice(datanode, urlencode(login)) else path
-        return f"{datanode}{_PREFIX}{path.replace('+', '%2B')}?{query}"
+            path = path.replace("%", "%25") if self._decodes_twice(datanode, urlencode(login)) else path
+        return f"{datanode}{_PREFIX}{path}?{query}"
 
     def _try_decoding(self, datanode: str, login: str) -> bool:
         """Ask for a file that is not there, and see how the answer spells it."""

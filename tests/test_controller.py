@@ -48,7 +48,7 @@ class World:
         self.catalog, self.puppets, self.latest = Catalog(folder), {}, {}
         self.controller = Controller(self.catalog, self)
         with self.catalog.transaction() as session:
-            snapshots.add(session, "default", SNAPSHOT)
+            snapshots.add(session, "default", "admin", SNAPSHOT.files)
 
     def capacity(self):
         return Capacity(slots=2)
@@ -259,7 +259,7 @@ def test_links_are_renewed_while_a_job_runs_and_by_a_new_server(world, monkeypat
     with world.catalog.transaction() as session:
         request = VersionRequest(files={"a.csv": SNAPSHOT.files[0]})
         file = datasets.mounted(datasets.add_version(session, world.catalog, ADMIN, "logs", request), "a.csv")
-        samples = snapshots.add(session, "default", Snapshot(files=[file]))
+        samples = snapshots.add(session, "default", "admin", [file])
     job_id = world.submit("a", samples=samples)
     renewals = world.latest[job_id].renewals
     world.job(job_id)

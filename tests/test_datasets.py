@@ -1,6 +1,7 @@
 """Drives and datasets: versions, grants, mounts and the audit log."""
 
 import json
+import re
 from datetime import UTC, datetime, timedelta
 from http.client import HTTPConnection
 from pathlib import Path
@@ -130,6 +131,17 @@ def test_a_grant_is_requested_approved_and_ends_and_cannot_be_passed_on(
     assert "for \ufffd[2J ranking" in starloom("datasets", "audit").stdout
 
 
+def test_a_job_shows_its_space_nothing_of_its_users_drive(client, home, reader, tmp_path):
+    viewer = enrol(client, home, "viewer", news="viewer")
+    reader.drive.put(files_in(tmp_path / "in", **{"layoffs.csv": "item,day,click\n1,1,confidential\n"}))
+    spec = load_spec(write_spec(tmp_path, "drive://layoffs.csv", features=ITEM)).spec
+    work = Stage(spec=spec, samples=reader.pin(spec.data.train), destination=str(tmp_path / "out"))
+    job = reader.wait(reader.start(work).id)
+    assert "confidential" in job.failure.message
+    for path in (f"jobs/{job.id}", "jobs", f"jobs/{job.id}/log", f"snapshots/{work.samples}"):
+        assert not re.search("layoffs|confidential", viewer.http.get(f"/v1/{path}").text)
+
+
 def test_drives_never_share_keys_or_a_folder_with_checkpoints(client, bucket, s3_server, home):
     client.create_space("other")
     Client(space="other").set_store(f"{bucket}/checkpoints", s3_server.access)
@@ -153,9 +165,19 @@ def test_a_job_reads_anothers_dataset_through_links_for_as_long_as_it_is_granted
     spec = load_spec(write_spec(tmp_path, "dataset://logs", features=ITEM, model={"kind": "lr"})).spec
     stage = Stage(spec=spec, samples=reader.pin(spec.data.train), destination=str(tmp_path / "staged"))
     staged = reader.wait(reader.start(stage).id)
-    train = Train(spec=spec, samples=staged.result.snapshot)
+    train = Train(spec=spec, samples=reader.pin([staged.result.output]))
+    assert train.samples == staged.result.snapshot
     version = reader.version(reader.wait(reader.start(train).id).model)
     assert (version.datasets, version.samples) == (["logs@1"], 300)
+
+    child = write_spec(
+        tmp_path,
+        str(formats.write(clicks(9), tmp_path / "day=2/a.csv")),
+        features=ITEM,
+        model={"kind": "lr"},
+        training={"parent": version.model},
+    )
+    assert reader.version(reader.wait(reader.train(child).id).model).datasets == ["logs@1"]
 
     waiting = own_models.model("waiting", until=str(tmp_path / "never"))
     job = reader.train(write_spec(tmp_path, "dataset://logs@1", features=ITEM, model=waiting))

@@ -166,6 +166,7 @@ def test_a_rare_json_column_is_found_and_a_misspelt_one_is_refused(tmp_path):
         ("a.json", '{\n"label": 1, "x": 1\n}', "line 1: this is not one whole JSON object"),
         ("a.json", '{"label": 1, "x": 1}\n\n{"label": 1}{"label": 0}', "line 3: this is not one whole JSON"),
         ("a.json", '{"label": 1, "x": 1}\n{"x": 1}', 'line 2: label "label" is missing'),
+        ("a.json", '{"label": 1, "x": ' + "[" * 900 + "]" * 900 + "}", "line 1: this is not one whole JSON"),
         ("a.ffm", "1 0:1:1\n0 5:1\n", 'line 2: "5:1" is not field:index:value'),
         ("a.ffm", "1 0:1:1\n0 0:99999999999999999999:1\n", "line 2: "),
         ("a.ffm", "1 0:1:1\n0 0:1:1 0:2:1\n", 'line 2: id "field_0" has 2 values; expected one.'),
@@ -195,6 +196,12 @@ def test_files_of_one_table_may_differ_and_their_folders_are_columns(tmp_path):
     columns = keys([7] * 3, "item"), keys(["007", "8", "9"], "region"), keys(["São/P", None, "x"], "city")
     assert rows["ids_4"] == [a + b + c for a, b, c in zip(*columns, strict=True)]
     assert rows["labels"] == [[1], [0], [1]]
+
+
+@pytest.mark.parametrize("name", ["csv", "jsonl", "tfrecord"])
+def test_a_files_own_column_is_found_in_any_case_and_comes_before_a_folders(tmp_path, name):
+    path = formats.write(pa.table({"User": ["a", "b"], "click": [0, 1]}), tmp_path / f"user=etl/rows.{name}")
+    assert decode(path, {"categorical": ["user"]})["ids_4"] == keys(["a", "b"], "user")
 
 
 def _by_csv(path):

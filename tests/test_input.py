@@ -79,7 +79,7 @@ GOOD = {"item": [1, 2], "seen": ["1", "2"], "price": [1, 2], "click": [0, 1]}
         ),
         (HEADER + '1,"a\nb",3,0\n1,2,3,2\n', 'rows.csv, line 4: label "click" is 2; expected 0/1'),
         (HEADER + "1,2,3,\n", 'line 2: label "click" is missing'),
-        (HEADER + '1,2,3,0\n1,2,"1,5",0\n', 'line 3: number "price" is "1,5"; expected a number.'),
+        (HEADER + '1,2,3,0\n1,2,"1,500",0\n', 'line 3: number "price" is "1,500"; expected a number.'),
         (HEADER + "1,2,3,0\n\n1,2,3\n", "line 4: there are 3 fields, and the header has 4."),
         (HEADER + '1,2,3,0\n1,"2,3,0\n1,2,3,0\n', "line 3: a quote is never closed"),
         (
@@ -92,6 +92,14 @@ GOOD = {"item": [1, 2], "seen": ["1", "2"], "price": [1, 2], "click": [0, 1]}
         (
             "item;seen;price;click\n1;2;1,234;0\n",
             'is "1,234"; expected a number. For commas in numbers, set data.format.decimal',
+        ),
+        (
+            "item;seen;price;click\n1;2;12,5;0\n1;2;2.500;0\n",
+            'line 3: number "price" is "2.500", among decimal commas.',
+        ),
+        (
+            'item\tseen\tprice\tclick\n1\t"a\t3\t0\n1\tc"\t3\t0\n',
+            "line 2: quotes join 2 lines that each look like a row",
         ),
         ("item:seen:price:click\n1:2:3:0\n", "see data.format.delimiter"),
         ("1,2,3,0\n4,5,6,1\n", "It has no header, so its columns are named by data.format.columns."),
@@ -138,6 +146,21 @@ def test_bad_rows_are_named(tmp_path, content, message):
 def test_the_key_that_an_error_names_settles_it(tmp_path, content, options):
     clean = decode(saved(tmp_path, HEADER + "7,名,1234.5,1\n"))
     assert decode(saved(tmp_path, content), format=options) == clean
+
+
+def test_the_decimal_mark_changes_numbers_and_never_ids(tmp_path):
+    path = saved(tmp_path, "item;seen;price;click\n1.234;12,34;1.234;1\n2.000;1,2;4,5;0\n")
+    features = FEATURES | {"sequence": [{"name": "seen", "separator": ",", "table": "item"}]}
+    rows = decode(path, features, format={"decimal": ","}, filter="item == '1.234' and price > 5")
+    ids = keys_of(pa.array(["1.234", "12", "34"]), salt_of("item")).tolist()
+    assert (rows["ids_4"], rows["list_0"], rows["numbers"]) == ([ids[:1]], [ids[1:]], [[1234]])
+
+
+def test_labels_of_minus_one_and_zero_are_refused_however_far_apart(tmp_path):
+    for label in (-1, 0):
+        (tmp_path / f"{label + 1}.csv").write_text(f"{HEADER}1,2,3,{label}\n")
+    with pytest.raises(DataError, match=r'1\.csv, line 2: label "click" is 0, and -1 in other rows'):
+        decode(tmp_path)
 
 
 def test_text_is_not_taken_for_a_list_without_a_separator(tmp_path):

@@ -123,7 +123,8 @@ def test_a_model_that_forgets_a_label_is_told_so(data, tmp_path):
 def manifests_of(result):
     folder = result.checkpoint.url.removesuffix(result.checkpoint.path)
     found = [
-        find_manifest(FolderStore(0), f"{folder}attempt-1/checkpoint-{n}/manifest.json") for n in range(1, 400)
+        find_manifest(FolderStore(0), f"{folder}attempt-1/checkpoint-{n}/manifest.json")
+        for n in range(1, 400)
     ]
     return [pair for pair in found if pair]
 

@@ -131,13 +131,14 @@ def test_a_csv_from_a_spreadsheet_trains_the_same_model_and_its_empty_rows_are_s
 def test_staging_keeps_the_good_rows_in_order_and_the_spec_reads_them_as_before(tmp_path):
     for part, name in enumerate(("csv", "jsonl.zst", "tfrecord")):
         formats.write(raw_log(900)[300 * part :][:300], tmp_path / f"log/part-{part}.{name}")
+    (tmp_path / "log/part-3.csv").write_text("user,item,at,look,age,dwell\n1,1,1772323200,,20,5\n")
     with (tmp_path / "log/part-0.csv").open("a") as file:
         file.write("cut,short\n")
     data = {**RAW["data"], "keep_negatives": 1, "split": None, "max_bad_rows": 1}
     spec = spec_for(str(tmp_path / "log"), **RAW | {"data": data, "resources": {"workers": 2}})
     work = Stage(spec=load_spec(spec).spec, samples="samples", destination=str(tmp_path / "staged"))
     staged = run_workers(spec, tmp_path, work)
-    assert (staged.samples, staged.dropped) == (900, {"max_bad_rows": 1})
+    assert (staged.samples, staged.dropped) == (901, {"max_bad_rows": 1})
     assert pin([staged.output], STORES.at) == staged.snapshot
     assert decode(staged.output, RAW["features"], **data | {"max_bad_rows": 0}) == decode(
         tmp_path / "log", RAW["features"], **data
@@ -161,6 +162,15 @@ def test_a_profile_has_types_missing_values_and_distinct_ones(tmp_path, name):
         "x": (real, 2, 2),
         "dt": ("date32[day]", 4, 2),
     }
+
+
+def test_a_starting_spec_reads_text_as_training_does(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("item;price;click\n007;12,5;yes\n008;3,25;no\n")
+    spec = draft(profile_of(path), "m", [str(path)], None)[0]
+    assert (spec["features"], spec["model"]) == (
+        {"categorical": ["item"], "numeric": ["price"]},
+        {"kind": "deepfm"},
+    )
 
 
 def test_many_distinct_values_are_estimated(tmp_path):

@@ -17,6 +17,7 @@ from starloom.errors import NotFoundError, SpecError, UnavailableError
 from starloom.spec.work import Export, Predict
 from starloom.storage.stores import Stores
 from tests.support import own_models
+from tests.support.places import Place
 from tests.support.processes import eventually, free_port, is_gone, server_of, starloom
 from tests.support.samples import clicks, write_parts, write_spec
 from tests.testbed.server import SECRET
@@ -130,6 +131,18 @@ def test_a_job_runs_wholly_in_s3_and_leaves_its_secret_nowhere(
     )
 
     assert [path for path in home.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()] == []
+
+
+@pytest.mark.parametrize(
+    "modules", ["tensorflow, starloom.storage.signed", "starloom.worker.rank, tensorflow"]
+)
+def test_objects_are_read_whether_tensorflow_and_its_own_libcurl_come_first_or_last(
+    modules, bucket, s3_server
+):
+    place = Place(bucket, s3_server.access)
+    link = place.store.link(place.put("file", b"rows"), 600)
+    script = f"import starloom, {modules}; print(starloom.storage.transfer.get({link!r}).content)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "b'rows'\n"
 
 
 @pytest.mark.parametrize(

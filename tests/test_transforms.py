@@ -55,6 +55,13 @@ def test_an_expression_gives_the_same_for_typed_columns_and_for_text(expression,
         assert work_out(expression, country=["CN", "DE", "US", "US"], **columns) == expected
 
 
+def test_how_a_number_or_its_absence_is_written_changes_no_condition():
+    assert work_out("x is None", x=["NA", "\\N", "null", "", "0"]) == [1, 1, 1, 1, 0]
+    assert work_out("x == y * 1 and (x > 0) == flag", x=["1.50"], y=["1.5"], flag=[True]) == [1]
+    assert work_out("x >= 0.7", x=pa.array([0.7], pa.float32())) == [1]
+    assert work_out("t - time(t)", "Asia/Shanghai", t=["2026-03-01 08:00"]) == [0]
+
+
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1))
 def test_a_cross_is_one_id_for_each_ordered_pair_however_it_is_stored(pairs):
     first, second = map(list, zip(*pairs, strict=True))
@@ -90,7 +97,7 @@ def test_time_parts_are_in_the_specs_zone(stored):
 def test_other_times_need_their_format():
     assert work_out('hour(time(t, "%y%m%d%H"))', t=[14102109]) == [9]
     assert work_out("weekday(t)", "America/New_York", t=[date(2026, 3, 1)]) == [6]
-    for stored in (20260301, "01/03/2026"):
+    for stored in (20260301, 20260301080000, "01/03/2026"):
         with pytest.raises(BadValueError, match=rf'"t" is "?{stored}"?; expected a time .* time\(column'):
             work_out("hour(t)", t=[stored])
     with pytest.raises(BadValueError, match="too many digits"):
@@ -104,6 +111,7 @@ def test_other_times_need_their_format():
         ({"filter": "__import__('os')"}, 'there is no function "__import__"'),
         ({"filter": "a.b()"}, "a.b() cannot stand here"),
         ({"filter": "a + 'x'"}, "Text can only be compared"),
+        ({"filter": "a < " + "9" * 400}, "a number is too large"),
         ({"filter": "1 < 2"}, "uses no column"),
         ({"filter": "-" * 60 + "a"}, "may nest 50 deep"),
         ({"derived": {"b": "buckets(a, [1])"}}, 'Did you mean "bucket"'),

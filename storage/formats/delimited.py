@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import ClassVar
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
 from starloom.jit import Array
@@ -15,10 +15,6 @@ from starloom.storage.formats.header import HEAD_BYTES, Header, find_header
 from starloom.storage.formats.lines import NOT_UTF8, LineFormat, cut_lines
 from starloom.storage.formats.names import Names, partition_keys
 from starloom.storage.formats.records import BLOCK_BYTES, BadRecordError, Cut, Records
-
-_DECIMAL_COMMA = r"^\s*[-+]?([0-9]+|[0-9]{1,3}(\.[0-9]{3})+),[0-9]+([eE][-+]?[0-9]+)?\s*$"
-_COMMA_THOUSANDS = r"^\s*[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?\s*$"
-_POINT_THOUSANDS = r"^\s*[-+]?[1-9][0-9]{0,2}(\.[0-9]{3})+\s*$"
 
 
 class Csv(LineFormat):
@@ -50,7 +46,7 @@ class Csv(LineFormat):
     def cut(self, content: Array, at_end: bool) -> Cut:
         delimiter = self.header.delimiter
         blank = " \t".replace(delimiter, "") if self.reading.keeps_empty_rows else f' \t"{delimiter}'
-        return cut_lines(content, at_end, blank=blank, delimiter=delimiter * self.reading.options.quoted)
+        return cut_lines(content, at_end, blank=blank, delimiter=delimiter * self.reading.options.has_quotes)
 
     def why_no_record(self) -> str:
         return (
@@ -60,6 +56,8 @@ class Csv(LineFormat):
 
     def parse(self, records: Records, columns: Columns) -> pa.RecordBatch:
         header, options, text = self.header, self.reading.options, records.text()
+        if header.delimiter == "\t" and options.quoted is None:
+            self._refuse_swallowed_rows(records)
         try:
             table = pyarrow.csv.read_csv(
                 text,
@@ -67,7 +65,7 @@ class Csv(LineFormat):
                     column_names=header.names, use_threads=False, block_size=text.size + 1
                 ),
                 pyarrow.csv.ParseOptions(
-                    delimiter=header.delimiter, quote_char=options.quoted and '"', newlines_in_values=True
+                    delimiter=header.delimiter, quote_char=options.has_quotes and '"', newlines_in_values=True
                 ),
                 pyarrow.csv.ConvertOptions(
                     include_columns=list(columns.names),
@@ -80,32 +78,18 @@ class Csv(LineFormat):
                 raise BadRecordError(f"there are {ragged[2]} fields, and {source} has {ragged[1]}.") from None
             raise BadRecordError(NOT_UTF8 if "UTF8" in str(error) else str(error)) from None
         [batch] = table.combine_chunks().to_batches()
-        if not options.decimal and header.delimiter == ",":
-            return batch
-        respelled = (
-            columns.numbers if not options.decimal else set(columns.names) - columns.ids - columns.lists
-        )
-        return pa.record_batch(
-            {
-                n: _with_points(batch[n], options.decimal) if n in respelled else batch[n]
-                for n in columns.names
-            }
-        )
+        return batch
+
+    def _refuse_swallowed_rows(self, records: Records) -> None:
+        """Logs are often TSV that quotes nothing, where two stray quotes would make one row of several."""
+        for number in [*np.flatnonzero(np.diff(records.places_R3[:, 2]) > 1), records.count - 1]:
+            lines = records.record(number).splitlines()
+            if len(lines) > 1 and all(line.count(b"\t") + 1 == len(self.header.names) > 1 for line in lines):
+                raise BadRecordError(
+                    f"quotes join {len(lines)} lines that each look like a row. "
+                    "Set data.format.quoted to false if they are rows, and to true if they are one."
+                )
 
 
 class Tsv(Csv):
     usual_delimiter = "\t"
-
-
-def _with_points(texts: pa.Array, decimal: str | None) -> pa.Array:
-    """Numbers as a program writes them. "1,234" could be either, so it is left unless `decimal` says."""
-    if decimal != "," and b"," not in (texts.buffers()[2] or pa.py_buffer(b"")).to_pybytes():
-        return texts
-    grouped = pc.match_substring_regex(texts, _COMMA_THOUSANDS)
-    if decimal == ".":
-        return pc.if_else(grouped, pc.replace_substring(texts, ",", ""), texts)
-    chosen = pc.match_substring_regex(
-        texts, f"{_DECIMAL_COMMA}|{_POINT_THOUSANDS}" if decimal else _DECIMAL_COMMA
-    )
-    respelled = pc.replace_substring(pc.replace_substring(texts, ".", ""), ",", ".")
-    return pc.if_else(chosen if decimal else pc.and_not(chosen, grouped), respelled, texts)

@@ -52,12 +52,13 @@ class SampleFile:
                 )
 
     def lacking(self, names: Sequence[str]) -> list[str]:
-        """Those that no folder of its path gives."""
-        return [name for name in names if not self._folders.matching(name)]
+        """Those that neither its first rows nor its folders give."""
+        return [name for name in names if not (self._stored.matching(name) or self._folders.matching(name))]
 
     @cached_property
     def _stored(self) -> Names:
-        present = [] if self.format.is_sparse else next(self.format.names())
+        """Of a sparse file, those of its first rows."""
+        present = next(self.format.names(), [])
         check_width(len(present), self.url)
         return Names(present)
 
@@ -68,7 +69,7 @@ class SampleFile:
         if not found and self._folders.matching(name):
             return []
         if self.format.is_sparse:
-            return [name]
+            return found[:1] or [name]
         found, inner = (found, []) if found else (self._stored.matching(outer), inner)
         if not found:
             hint = suggest(name, [*self._stored.present, *self.partition])

@@ -95,7 +95,7 @@ def _candidates(head: bytes, options: Format, wanted: Sequence[str], usual: str)
     start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
     for line in range(_TITLE_LINES):
         for delimiter in options.delimiter or dict.fromkeys(usual + ",;\t|\x01"):
-            rows = _rows(head, start, delimiter, options.quoted)
+            rows = _rows(head, start, delimiter, options.has_quotes)
             names, stop, lines = next(rows, ([], 0, 0))
             if not any(names := [name.strip() for name in names]):
                 break

@@ -22,6 +22,7 @@ from starloom.storage.formats.lines import NOT_UTF8, LineFormat, cut_lines
 from starloom.storage.formats.records import BadRecordError, Cut, Records
 
 _SAMPLED_LINES = 16
+_MAX_DEPTH = 64
 _UNCONVERTIBLE = (pa.ArrowException, OverflowError, UnicodeError)
 
 
@@ -31,8 +32,8 @@ class JsonLines(LineFormat):
 
     def names(self) -> Iterator[list[str]]:
         for records in self.stretches():
-            # The first line nearly always has all that is looked for.
-            for numbers in (range(1), range(1, records.count)):
+            # The first lines nearly always have all that is looked for.
+            for numbers in (range(records.count)[:_SAMPLED_LINES], range(records.count)[_SAMPLED_LINES:]):
                 found: dict[str, None] = {}
                 for number in numbers:
                     with suppress(BadRecordError):
@@ -124,6 +125,8 @@ def _may_be_rounded(column: pa.Array) -> bool:
 def _load(line: bytes) -> dict[str, Any]:
     try:
         row = json.loads(line.decode())
+        if line.count(b"{") + line.count(b"[") > _MAX_DEPTH and _is_deeper(row, _MAX_DEPTH):
+            raise RecursionError(f"it nests more than {_MAX_DEPTH} deep")
     except UnicodeDecodeError:
         raise BadRecordError(NOT_UTF8) from None
     except (ValueError, RecursionError) as error:
@@ -136,6 +139,11 @@ def _load(line: bytes) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise BadRecordError("this is not a JSON object. Write one on each line, without a list around them.")
     return row
+
+
+def _is_deeper(value: Any, most: int) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return most < 0 or any(_is_deeper(each, most - 1) for each in inner)
 
 
 def _at(row: Any, name: str) -> Any:

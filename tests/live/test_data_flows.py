@@ -93,7 +93,8 @@ def test_a_job_outlives_a_crash_of_its_samples_server_and_of_cos(
 ):
     run, server = up.trigger(store, "first"), hdfs if store == "hdfs" else ceph
     [job] = eventually(lambda: run.jobs(client))
-    eventually(lambda: (progress := client.job(job.id).progress) and progress.checkpoints)
+    eventually(lambda: (now := client.job(job.id)).failure or (now.progress and now.progress.checkpoints))
+    assert client.job(job.id).failure is None
     cos.stop()
     server.stop()
     try:
@@ -123,8 +124,8 @@ def test_a_job_outlives_a_crash_of_its_samples_server_and_of_cos(
 def test_the_flow_waits_for_the_marker_and_trains_on_what_it_staged(up, client, places, samples):
     run, impatient, late = up.trigger("staged", "first"), up.trigger("impatient", "first"), places["hdfs"]
     late.put("late/part-0.csv.gz", (samples / "part-2.csv.gz").read_bytes())
-    eventually(lambda: f"Waiting for _SUCCESS in {late.root}/late" in run.log("wait_for_samples"))
     eventually(lambda: run.task("wait_for_samples")["state"] == "deferred")
+    eventually(lambda: f"Waiting for _SUCCESS in {late.root}/late" in run.log("wait_for_samples"))
     late.put("late/part-1.jsonl", (samples / "part-3.jsonl").read_bytes())
     late.put("late/_SUCCESS", b"")
     assert (run.wait(), impatient.wait(), impatient.task("wait")["state"]) == (

@@ -14,6 +14,7 @@ from starloom import errors
 from starloom.client import local_server
 from starloom.spec import api, locations
 from starloom.spec.access import REVEAL
+from starloom.spec.people import TOKEN_PREFIX
 
 T = TypeVar("T")
 
@@ -27,6 +28,8 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 def path_of(*names: object) -> str:
     """Each name stays one part of the path, whatever it holds."""
+    if "" in names or any("/" in str(name) for name in names[1:] if names[0] != "versions"):
+        raise errors.SpecError("A name cannot be empty or hold a slash.")
     return "/".join(quote(str(name), safe="").replace(".", "%2E") for name in names)
 
 
@@ -36,6 +39,8 @@ class Connection:
         self._token = (token or os.environ.get("STARLOOM_TOKEN") or "").strip()
         self._space = space or os.environ.get("STARLOOM_SPACE")
         self._http: httpx.Client | None = None
+        if not (self._url or self._token.startswith(TOKEN_PREFIX)):
+            self._token = ""  # meant for `server run`; this home's server tells its own
         if self._url and not self._token:
             raise errors.SpecError(
                 f"The server at {self._url} needs a token: set STARLOOM_TOKEN, or the connection's password."

@@ -1,6 +1,7 @@
 """The server's API as Python calls."""
 
 import getpass
+import os
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -42,7 +43,14 @@ class Client:
     def mount(self, snapshot: Snapshot) -> Links:
         """Links to a snapshot's dataset and drive files, for reading them outside a job."""
         needs_links = any(locations.is_mounted(file.url) for file in snapshot.files)
-        return self._call(Links, "POST", "mounts", snapshot) if needs_links else {}
+        links = self._call(Links, "POST", "mounts", snapshot) if needs_links else {}
+        for url, link in links.items():
+            if not locations.scheme_of(link.url) and not os.access(link.url, os.R_OK):
+                raise errors.DataError(
+                    f"{url} is kept in a folder that cannot be read from here. "
+                    "Jobs may still read it; for this, run the command on the server's machine."
+                )
+        return links
 
     def snapshot(self, snapshot_id: str) -> Snapshot:
         return self._call(Snapshot, "GET", path_of("snapshots", snapshot_id))

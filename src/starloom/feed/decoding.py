@@ -29,6 +29,7 @@ class Decoder:
         self._vectors = features.vector if everything else []
         self._labelled = purpose in ("train", "evaluate")
         self._user = data.user if purpose == "evaluate" else None
+        self._negatives: dict[str, set[float]] = {label: set() for label in data.label}
         self._salts = {f.name: salt_of(f.table_name) for f in features.ids}
 
         ids = [f.source for group in self._groups for f in group.features]
@@ -59,7 +60,10 @@ class Decoder:
         if self._vectors:
             rows[VECTORS] = np.hstack([_vectors(columns, f.source, f.size) for f in self._vectors])
         if self._labelled:
-            labels = [labels_of(columns, name, loss.kind) for name, loss in self._spec.losses.items()]
+            labels = [
+                labels_of(columns, name, loss.kind, self._negatives[name])
+                for name, loss in self._spec.losses.items()
+            ]
             rows[LABELS] = np.stack(labels, axis=1, dtype=np.float32)
             rows[WEIGHTS] = _weights(columns, self._spec.data.weight)
         if self._user:
@@ -71,7 +75,7 @@ class Decoder:
         found = []
         for feature in self._spec.features.numeric:
             with values.naming(f'number "{feature.source}"', "a number"):
-                found.append(values.numbers_of(columns[feature.source]).view(np.uint64))
+                found.append(values.numbers_of(columns[feature.source], columns.locale).view(np.uint64))
         return _side_by_side(found).view(np.float64) if found else np.empty((columns.size, 0))
 
     def _ids(self, columns: Derived, feature: IdFeature) -> Array:
@@ -89,7 +93,7 @@ class Decoder:
         if group.bag and (name := group.bag.weights):
             with values.naming(f'"{name}"', "lists of numbers, or text and the feature's `separator`"):
                 weights, weight_ends = values.lists_of(
-                    columns[name], feature.separator, values.finite_numbers
+                    columns[name], feature.separator, partial(values.finite_numbers, locale=columns.locale)
                 )
                 if (unequal := weight_ends != ends).any():
                     raise BadValueError(int(unequal.argmax()), f'is not as long as "{feature.source}".')
@@ -97,18 +101,22 @@ class Decoder:
         return rows
 
 
-def labels_of(columns: Derived, name: str, kind: str) -> Array:
+def labels_of(columns: Derived, name: str, kind: str, negatives: set[float]) -> Array:
+    """`negatives` gathers how they were written, because with both -1 and 0, one may mean "unknown"."""
     expected = "0/1 or true/false" if kind == "binary" else "a finite number"
     with values.naming(f'label "{name}"', expected):
-        labels = values.numbers_of(columns[name], expected)
+        labels = values.numbers_of(columns[name], columns.locale, expected)
         if kind != "binary":
             values.require(values.fits_float32(labels), labels, expected)
             return labels
         values.require((labels == 0) | (np.abs(labels) == 1), labels, expected)
-        if (minus := labels < 0).any() and not labels.all():
+        negatives.update(value for value in (0, -1) if (labels == value).any())
+        if len(negatives) > 1 and (labels < 1).any():
+            row = int(labels.argmin())
             raise BadValueError(
-                int(minus.argmax()),
-                "is -1, and 0 in other rows. Use 0/1 or -1/1, or leave some out with data.filter.",
+                row,
+                f"is {labels[row]:g}, and {-1 - labels[row]:z.0f} in other rows. Say what they mean "
+                "with data.derived or data.filter.",
                 whole_column=True,
             )
     return np.maximum(labels, 0)
@@ -118,14 +126,14 @@ def _weights(columns: Derived, name: str | None) -> Array:
     if name is None:
         return np.ones(columns.size, np.float32)
     with values.naming(f'weight "{name}"', "a number"):
-        weights = values.numbers_of(columns[name])
+        weights = values.numbers_of(columns[name], columns.locale)
         values.require(values.fits_float32(weights) & (weights >= 0), weights, "a finite number, 0 or more")
     return weights.astype(np.float32)
 
 
 def _vectors(columns: Derived, name: str, size: int) -> Array:
     with values.naming(f'vector "{name}"', "lists of numbers"):
-        return values.vectors_of(columns[name], size)
+        return values.vectors_of(columns[name], size, columns.locale)
 
 
 def _side_by_side(columns: list[Array]) -> Array:

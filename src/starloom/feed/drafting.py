@@ -51,7 +51,7 @@ def draft(
 
 
 def _guess_label(columns: dict[str, ColumnProfile]) -> str:
-    binary = [name for name, column in columns.items() if _is_binary(column)]
+    binary = [name for name, column in columns.items() if _is_binary(column) and column.distinct == 2]
     found = list(filter(_LABEL_NAMES.fullmatch, columns)) or binary
     if len(found) != 1:
         raise SpecError(f"Say which column is the label, with --label. {suggest('', found or columns)}")
@@ -60,7 +60,9 @@ def _guess_label(columns: dict[str, ColumnProfile]) -> str:
 
 def _is_binary(column: ColumnProfile) -> bool:
     return (
-        column.distinct == 2 and (column.lowest, column.highest) in ((0, 1), (-1, 1)) and not column.lengths
+        column.distinct == len({column.lowest, column.highest})
+        and {column.lowest, column.highest} <= {-1, 0, 1}
+        and not column.lengths
     )
 
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from starloom.feed import values
-from starloom.feed.keys import MISSING, crossed, keys_of
+from starloom.feed.keys import MISSING, crossed, is_text, keys_of
 from starloom.jit import Array
 from starloom.spec.data import Data
 from starloom.spec.expression import TIME_PARTS, column_name, constant, parse, trace
@@ -42,12 +42,16 @@ _ON_NUMBERS: dict[str, Callable[..., Array]] = {
 }
 
 
+def locale_of(data: Data) -> values.Locale:
+    return values.Locale(data.timezone, data.format.decimal)
+
+
 class Derived:
     """The stored columns of a batch, with those derived ones that `names` need."""
 
     def __init__(self, batch: pa.RecordBatch, data: Data, names: Iterable[str]) -> None:
         self._columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-        self._zone, self.size = data.timezone, len(batch)
+        self.locale, self.size = locale_of(data), len(batch)
         for name, text in trace(names, data.derived)[0].items():
             with np.errstate(all="ignore"):
                 self._columns[name] = self._value(parse(text))
@@ -99,7 +103,7 @@ class Derived:
             times = (
                 pa.array(self._times(first), from_pandas=True)
                 .cast(pa.int64())
-                .cast(pa.timestamp("s", self._zone))
+                .cast(pa.timestamp("s", self.locale.zone))
             )
             return values.numbers_of(
                 pc.day_of_week(times) if function == "weekday" else pc.call_function(function, [times])
@@ -140,6 +144,9 @@ class Derived:
         return np.where(keys == MISSING, np.nan, np.isin(keys, _unsalted(pa.array(map(str, given)))))
 
     def _is_same(self, left: ast.expr, right: ast.expr) -> Array:
+        if not all(column_name(side) or _function(side) == "cross" for side in (left, right)):
+            gap = self._numbers(left) - self._numbers(right)
+            return np.where(np.isnan(gap), np.nan, gap == 0)
         first, second = self._keys(left), self._keys(right)
         return np.where((first == MISSING) | (second == MISSING), np.nan, first == second)
 
@@ -147,17 +154,23 @@ class Derived:
         return np.asarray(np.sign(np.abs(self._numbers(node))))
 
     def _numbers(self, node: ast.expr) -> Array:
-        return self._read(node, values.numbers_of)
+        return self._read(node, self._as_written)
+
+    def _as_written(self, column: pa.Array) -> Array:
+        """A float32 0.7 is a little less than 0.7, and must still pass a threshold of 0.7."""
+        if column.type == pa.float32():
+            column = column.cast(pa.string()).cast(pa.float64())
+        return values.numbers_of(column, self.locale)
 
     def _exact_numbers(self, node: ast.expr) -> Array:
         """For a result that may be taken for an id."""
-        return self._read(node, _exact_numbers)
+        return self._read(node, lambda column: _exact(self._as_written(column)))
 
     def _keys(self, node: ast.expr) -> Array:
         return self._read(node, _unsalted)
 
     def _times(self, node: ast.expr, pattern: str | None = None) -> Array:
-        return self._read(node, lambda column: values.times_of(column, self._zone, pattern))
+        return self._read(node, lambda column: values.times_of(column, self.locale.zone, pattern))
 
     def _read(self, node: ast.expr, convert: Callable[[pa.Array], Array]) -> Array:
         column = self._value(node)
@@ -180,6 +193,9 @@ def _unsalted(column: pa.Array) -> Array:
 
 
 def _is_missing(column: pa.Array) -> Array:
+    column = values.plain(column)
+    if is_text(column.type):
+        return np.asarray(values.words_of(values.text_of(column), lower=True).is_null())
     if values.is_list(column):
         return np.asarray(pc.list_value_length(column).fill_null(0).to_numpy() == 0)
     return (
@@ -189,8 +205,7 @@ def _is_missing(column: pa.Array) -> Array:
     )
 
 
-def _exact_numbers(column: pa.Array) -> Array:
-    numbers = values.numbers_of(column)
+def _exact(numbers: Array) -> Array:
     if (large := np.abs(numbers) >= _EXACT).any():
         raise BadValueError(int(large.argmax()), "has too many digits to be worked with exactly.")
     return numbers

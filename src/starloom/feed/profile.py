@@ -20,6 +20,7 @@ from starloom.storage.formats.files import SampleFile, check_width
 from starloom.storage.formats.names import plain
 from starloom.storage.store import Readable
 from starloom.training.reader import prefetched
+from starloom.training.source import BadValueError
 
 #: Up to this many distinct values are counted exactly. More are estimated, to within about 1%.
 EXACT_DISTINCT = 65_536
@@ -69,9 +70,8 @@ class ColumnProfile:
             )
         return len(keys) if len(keys) or not self.present else None
 
-    def add(self, column: pa.Array, is_untyped: bool) -> None:
+    def add(self, column: pa.Array) -> None:
         column = values.plain(column)
-        column = _typed(column) if is_untyped else column
         items, present = column, column.is_valid().to_numpy(zero_copy_only=False)
         if values.is_list(column) and not pa.types.is_map(column.type):
             items, lengths = column.flatten(), pc.list_value_length(column).fill_null(0).to_numpy()
@@ -117,6 +117,8 @@ class Profile:
         self._spelling: dict[str, str] = {}
         for file in snapshot.files:
             self._add(store, file, options)
+        if not self.rows:
+            raise DataError(f"There are no rows in {snapshot.files[0].url}, or in any file beside it.")
 
     def _add(self, store: Readable, file: File, options: Format) -> None:
         opened = SampleFile(store, file, Reading(options))
@@ -140,17 +142,19 @@ class Profile:
                 if isinstance(batch, Malformed):
                     raise DataError(f"{file.url}, {opened.format.locate(block, row)}: {batch.problem}")
                 for name, known_as in names.items():
-                    self.columns[known_as].add(batch[name], is_csv or name in folders)
+                    self.columns[known_as].add(
+                        _typed(batch[name], options.decimal) if is_csv or name in folders else batch[name]
+                    )
                 row += len(batch)
             self.rows += row
 
 
-def _typed(text: pa.Array) -> pa.Array:
+def _typed(text: pa.Array, decimal: str | None) -> pa.Array:
     """Text in the type that it spells, if all of it does."""
     words = values.words_of(text, lower=False)
     if words.null_count == len(words):
         return pa.nulls(len(words))
-    kinds = [pa.float64(), pa.bool_(), pa.date32(), pa.timestamp("us"), pa.timestamp("us", "UTC")]
+    kinds = [pa.date32(), pa.timestamp("us"), pa.timestamp("us", "UTC")]
     if pc.any(pc.match_substring_regex(words, _PADDED)).as_py():
         return text
     if pc.all(pc.match_substring_regex(words, _INTEGER)).as_py():
@@ -159,4 +163,12 @@ def _typed(text: pa.Array) -> pa.Array:
         with suppress(pa.ArrowInvalid):
             words[:64].cast(kind)  # a cast that fails takes far longer than one that does not
             return words.cast(kind)
+    if pa.int64() in kinds:
+        return text
+    with suppress(BadValueError):
+        values.numbers_of(words[:64], locale := values.Locale(decimal=decimal))
+        numbers = pa.array(values.numbers_of(words, locale), from_pandas=True)
+        return (
+            numbers if pc.any(pc.match_substring_regex(words, "[0-9]")).as_py() else numbers.cast(pa.bool_())
+        )
     return text

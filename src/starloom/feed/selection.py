@@ -135,7 +135,7 @@ class Selection:
         if not self._downsamples:
             return np.ones(len(batch), bool)
         data = self.spec.data
-        labels = labels_of(Derived(batch, data, data.label[:1]), data.label[0], "binary")
+        labels = labels_of(Derived(batch, data, data.label[:1]), data.label[0], "binary", set())
         place = np.full(len(rows), (self.spec.training.seed << 32) + file + 1, np.uint64)
         draws = crossed(place, keys_of(pa.array(rows), np.uint64(0)))
         return np.asarray((labels > 0) | (draws < data.keep_negatives * 2.0**64))

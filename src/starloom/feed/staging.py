@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from starloom.feed import values
+from starloom.feed.expressions import locale_of
 from starloom.feed.keys import is_text
 from starloom.feed.selection import Selection
 from starloom.spec import locations
@@ -50,11 +51,17 @@ def stage(
 def _batches(
     source: Source, blocks: range, selection: Selection, reporter: Reporter
 ) -> Iterator[pa.RecordBatch]:
-    columns, done = selection.all_columns, 0
+    columns, done, locale = selection.all_columns, 0, locale_of(selection.spec.data)
+    numbers = columns.numbers - {feature.source for feature in selection.spec.features.vector}
 
     def convert(batch: pa.RecordBatch) -> pa.RecordBatch:
         selection.check(batch)
-        return pa.record_batch({name: _ready(batch[name], name in columns.numbers) for name in columns.names})
+        return pa.record_batch(
+            {
+                name: _ready(batch[name], locale) if name in numbers else values.plain(batch[name])
+                for name in columns.names
+            }
+        )
 
     for block in blocks:
         for batch in source.apply(block, columns, convert):
@@ -62,11 +69,11 @@ def _batches(
             yield batch
 
 
-def _ready(column: pa.Array, is_number: bool) -> pa.Array:
-    if is_number and is_text(column.type):
-        # Vectors stay text, and so do columns that have words in rows that the filter leaves out.
+def _ready(column: pa.Array, locale: values.Locale) -> pa.Array:
+    if is_text(column.type):
+        # It stays text if it has words in rows that the filter leaves out.
         with suppress(BadValueError):
-            return pa.array(values.numbers_of(column), from_pandas=True)
+            return pa.array(values.numbers_of(column, locale), from_pandas=True)
     return values.plain(column)
 
 

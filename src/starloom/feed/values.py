@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +19,12 @@ MAX_LIST_LENGTH = 100_000
 _NO_NUMBER = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n"])
 _TRUTH = pa.array(["false", "no", "true", "yes"])
 _A_TIME = 'a time such as 2026-01-31 08:00:00 or seconds since 1970. For others, use time(column, "%Y%m%d")'
+_SET_DECIMAL = ' For commas in numbers, set data.format.decimal to "," or ".".'
+#: By the decimal mark. The other mark may group thousands.
+_NUMBER = {
+    mark: rf"^[-+]?([0-9]+|[1-9][0-9]{{0,2}}([{other}][0-9]{{3}})+)([{mark}][0-9]+)?([eE][-+]?[0-9]+)?$"
+    for mark, other in (",.", ".,")
+}
 _ZONED = r"[ T][0-9:.]+(Z|[-+][0-9]{2}(:?[0-9]{2})?)$"
 
 
@@ -50,14 +58,24 @@ def check_single(column: pa.Array) -> None:
         raise TypeError(column.type)
 
 
-def numbers_of(column: pa.Array, expected: str = "a number") -> Array:
-    """In float64. A time is its seconds since 1970, in UTC unless it names a zone."""
+class Locale(NamedTuple):
+    """How a file writes its times and numbers."""
+
+    zone: str = "UTC"
+    decimal: str | None = None
+
+
+PLAIN = Locale()
+
+
+def numbers_of(column: pa.Array, locale: Locale = PLAIN, expected: str = "a number") -> Array:
+    """In float64. A time is its seconds since 1970."""
     column = plain(column)
     check_single(column)
     if is_text(column.type):
-        column = _parse_numbers(_text(column), expected)
+        column = _parse_numbers(text_of(column), locale, expected)
     elif pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
-        column = column.cast(pa.timestamp("s"), safe=False).cast(pa.int64())
+        column = _placed(column, locale.zone).cast(pa.timestamp("s"), safe=False).cast(pa.int64())
     return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 
@@ -65,24 +83,22 @@ def times_of(column: pa.Array, zone: str, pattern: str | None = None) -> Array:
     """Whole seconds since 1970. A time that names no zone is in `zone`."""
     column = plain(column)
     check_single(column)
-    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
-        return numbers_of(_placed(column, zone))
-    if pattern:
-        words = words_of(_text(column), lower=False)
-        parsed = _converted(words, lambda some: pc.strptime(some, pattern, "s"), f"a time like {pattern}")
-        return numbers_of(_placed(parsed, zone))
+    if pattern and not pa.types.is_temporal(column.type):
+        words = words_of(text_of(column), lower=False)
+        column = _converted(words, lambda some: pc.strptime(some, pattern, "s"), f"a time like {pattern}")
+    if pa.types.is_temporal(column.type):
+        return numbers_of(column, Locale(zone))
     if is_text(column.type):
         column = _converted(
-            words_of(_text(column), lower=False), lambda some: _number_or_time(some, zone), _A_TIME
+            words_of(text_of(column), lower=False), lambda some: _number_or_time(some, zone), _A_TIME
         )
         if column.type == pa.int64():
             return numbers_of(column)
     stamps = numbers_of(column)
-    # Before 1973, a number is far likelier to be a date such as 20260131.
-    require(~(stamps < 1e8) & ~np.isinf(stamps), stamps, _A_TIME)
-    return np.asarray(
-        np.floor(stamps / 1000.0 ** ((stamps >= 1e11) * 1 + (stamps >= 1e14) + (stamps >= 1e17)))
-    )
+    seconds = np.floor(stamps / 1000.0 ** ((stamps >= 1e11) * 1 + (stamps >= 1e14) + (stamps >= 1e17)))
+    # Before 1973 or after 2200, a number is far likelier to be such as 20260131 or 20260131080000.
+    require(~(seconds < 1e8) & ~(seconds > 7.3e9), stamps, _A_TIME)
+    return np.asarray(seconds)
 
 
 def lists_of(
@@ -93,7 +109,7 @@ def lists_of(
     if pa.types.is_null(column.type):
         column = column.cast(pa.list_(pa.string()))
     elif separator and not pa.types.is_nested(column.type):
-        column = pc.split_pattern(_text(column), separator)
+        column = pc.split_pattern(text_of(column), separator)
     elif not is_list(column):
         raise TypeError(column.type)
     lengths = pc.list_value_length(column).fill_null(0).to_numpy()
@@ -109,15 +125,17 @@ def lists_of(
         raise BadValueError(row, str(error), whole_column=error.whole_column) from None
 
 
-def vectors_of(column: pa.Array, size: int) -> Array:
+def vectors_of(column: pa.Array, size: int, locale: Locale) -> Array:
     """From lists, or text such as "[0.1, 0.2]" or "0.1 0.2". A missing vector or number is zeros."""
     column = plain(column)
     if is_text(column.type):
-        inner = words_of(pc.utf8_trim(_text(column), "[]() \t\r\n"), lower=False)
-        column = pc.utf8_split_whitespace(pc.replace_substring_regex(inner, "[,;|]", " "))
+        inner = words_of(pc.utf8_trim(text_of(column), "[]() \t\r\n"), lower=False)
+        column = pc.utf8_split_whitespace(
+            pc.replace_substring_regex(inner, "[;|]" if locale.decimal == "," else "[,;|]", " ")
+        )
     elif size == 1 and not pa.types.is_nested(column.type):
         column = pa.FixedSizeListArray.from_arrays(column, 1)
-    numbers, ends = lists_of(column, None, finite_numbers)
+    numbers, ends = lists_of(column, None, partial(finite_numbers, locale=locale))
     lengths = np.diff(ends, prepend=0)
     if (wrong := (lengths != size) & (lengths != 0)).any():
         raise BadValueError(int(wrong.argmax()), f"has {lengths[wrong.argmax()]} values; its size is {size}.")
@@ -126,9 +144,9 @@ def vectors_of(column: pa.Array, size: int) -> Array:
     return vectors
 
 
-def finite_numbers(column: pa.Array) -> Array:
+def finite_numbers(column: pa.Array, locale: Locale) -> Array:
     """In float32, with zeros for the missing."""
-    numbers = numbers_of(column)
+    numbers = numbers_of(column, locale)
     require(fits_float32(numbers) | np.isnan(numbers), numbers, "a finite number")
     return np.nan_to_num(numbers).astype(np.float32)
 
@@ -144,7 +162,7 @@ def require(good: Array, values: Array, expected: str) -> None:
         raise BadValueError(row, f"is {found}; expected {expected}.")
 
 
-def _text(column: pa.Array) -> pa.Array:
+def text_of(column: pa.Array) -> pa.Array:
     return _converted(column, lambda some: some.cast(pa.string()), "UTF-8 text")
 
 
@@ -155,14 +173,36 @@ def words_of(text: pa.Array, *, lower: bool) -> pa.Array:
     return pc.if_else(pc.is_in(lowered, _NO_NUMBER), None, lowered if lower else trimmed)
 
 
-def _parse_numbers(text: pa.Array, expected: str) -> pa.Array:
-    with suppress(pa.ArrowInvalid):
-        filled = pc.cast(pc.binary_length(text), pa.bool_())
-        return (pc.if_else(filled, text, None) if filled.false_count else text).cast(pa.float64())
+def _parse_numbers(text: pa.Array, locale: Locale, expected: str) -> pa.Array:
+    if locale.decimal != ",":
+        with suppress(pa.ArrowInvalid):
+            filled = pc.cast(pc.binary_length(text), pa.bool_())
+            return (pc.if_else(filled, text, None) if filled.false_count else text).cast(pa.float64())
     truth = pc.index_in(words_of(text, lower=True), _TRUTH)
-    rest = pc.if_else(truth.is_valid(), None, words_of(text, lower=False))
-    numbers = _converted(rest, lambda some: _number_or_time(some, "UTC"), expected)
+    rest = _with_points(pc.if_else(truth.is_valid(), None, words_of(text, lower=False)), locale.decimal)
+    numbers = _converted(rest, lambda some: _number_or_time(some, locale.zone), expected)
     return pc.coalesce(numbers.cast(pa.float64()), pc.divide(truth, 2).cast(pa.float64()))
+
+
+def _with_points(words: pa.Array, decimal: str | None) -> pa.Array:
+    """Numbers as a program writes them. "1,234" could be either, so it stays unless `decimal` says."""
+    if decimal != "," and not pc.any(pc.match_substring(words, ",")).as_py():
+        return words
+    if_comma, if_point = (pc.match_substring_regex(words, _NUMBER[mark]).fill_null(False) for mark in ",.")
+    if decimal:
+        if_comma, if_point = (if_comma, False) if decimal == "," else (False, if_point)
+    else:
+        either = pc.and_(
+            pc.and_(if_comma, if_point), pc.match_substring_regex(words, "[.,]").fill_null(False)
+        )
+        if_comma, if_point = pc.and_not(if_comma, if_point), pc.and_not(if_point, if_comma)
+        if if_comma.true_count and either.true_count:
+            row = pc.index(either, True).as_py()
+            raise BadValueError(
+                row, f'is "{words[row]}", among decimal commas.{_SET_DECIMAL}', whole_column=True
+            )
+    from_comma = pc.replace_substring(pc.replace_substring(words, ".", ""), ",", ".")
+    return pc.if_else(if_comma, from_comma, pc.if_else(if_point, pc.replace_substring(words, ",", ""), words))
 
 
 def _number_or_time(words: pa.Array, zone: str) -> pa.Array:
@@ -178,7 +218,7 @@ def _number_or_time(words: pa.Array, zone: str) -> pa.Array:
 
 
 def _placed(times: pa.Array, zone: str) -> pa.Array:
-    if getattr(times.type, "tz", None):
+    if zone == "UTC" or getattr(times.type, "tz", None):
         return times
     return pc.assume_timezone(
         times.cast(pa.timestamp("s"), safe=False), zone, ambiguous="earliest", nonexistent="latest"
@@ -198,7 +238,5 @@ def _converted(column: pa.Array, convert: Callable[[pa.Array], pa.Array], expect
         except pa.ArrowInvalid:
             bad = middle
     value = str(column[good].as_py())[:80]
-    hint = (
-        ' For commas in numbers, set data.format.decimal to "," or ".".' if re.search(r"\d,\d", value) else ""
-    )
+    hint = _SET_DECIMAL if re.search(r"\d,\d", value) else ""
     raise BadValueError(good, f'is "{value}"; expected {expected}.{hint}')

@@ -24,7 +24,7 @@ from starloom.spec import locations
 from starloom.spec.access import Credentials
 from starloom.spec.manifest import manifest_path
 from starloom.spec.snapshot import Snapshot
-from starloom.spec.work import Failure, Outcome, Train
+from starloom.spec.work import Failure, Outcome, Stage, Train
 from starloom.storage.checkpoints import find_manifest
 
 log = logging.getLogger(__name__)
@@ -182,9 +182,9 @@ class Controller:
         if job.failure:
             jobs.end(job, "cancelled")
         elif failure is None:
-            if result and isinstance(result.snapshot, Snapshot):
-                staged = Snapshot(files=result.snapshot.files, staged_from=job.datasets)
-                result = result.model_copy(update={"snapshot": snapshots.add(session, job.space, staged)})
+            if isinstance(job.work, Stage) and result and isinstance(result.snapshot, Snapshot):
+                staged = snapshots.add(session, job.space, job.user, result.snapshot.files, job.datasets)
+                result = result.model_copy(update={"snapshot": staged})
             job.result = result
             if isinstance(job.work, Train) and result and result.checkpoint:
                 versions.create(session, job, job.work, result.checkpoint)

@@ -14,7 +14,7 @@ from starloom.spec.api import ACTIVE_STATES, AttemptView, JobState, JobView, Log
 from starloom.spec.snapshot import Snapshot
 from starloom.spec.work import Assignment, Failure, Stage, Train, snapshot_ids
 
-WITHHELD = "may quote a dataset's rows, so it is shown only to those who may read that dataset."
+WITHHELD = "may quote rows of a dataset or a drive, so it is shown only to those who may read them."
 
 
 def find(session: Session, job_id: int) -> Job:
@@ -71,8 +71,8 @@ def credentials(catalog: Catalog, job: Job) -> Credentials:
 def may_see_words(session: Session, caller: Caller, job: Job) -> bool:
     """Whether the caller may read a job's log and its workers' errors."""
     read = (session.get_one(Dataset, label.partition("@")[0]) for label in job.datasets)
-    return job.user == caller.name or all(
-        datasets.may_read(session, caller.name, dataset) for dataset in read
+    return job.user == caller.name or (
+        not job.reads_drive and all(datasets.may_read(session, caller.name, dataset) for dataset in read)
     )
 
 

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 from starloom.errors import ForbiddenError, NotFoundError, SpecError
 from starloom.server.tables import AuditEntry, Space, Token, User, now
 from starloom.spec.api import DEFAULT_SPACE
-from starloom.spec.people import NewToken, Role, TokenRequest
+from starloom.spec.people import TOKEN_PREFIX, NewToken, Role, TokenRequest
 
 _ROLES: tuple[Role, ...] = get_args(Role)
 
@@ -67,7 +67,7 @@ def find_user(session: Session, name: str) -> User:
 
 
 def issue_token(session: Session, user: User, request: TokenRequest) -> NewToken:
-    new = NewToken(id=secrets.token_hex(6), token=SecretStr(f"slm_{secrets.token_urlsafe(32)}"))
+    new = NewToken(id=secrets.token_hex(6), token=SecretStr(TOKEN_PREFIX + secrets.token_urlsafe(32)))
     hashed = _hash(new.token.get_secret_value())
     session.add(Token(id=new.id, user=user.name, sha256=hashed, label=request.label, expires=request.expires))
     return new

@@ -73,6 +73,7 @@ def _create(session: Session, caller: Caller, space: str, request: JobRequest) -
         state="queued",
         space=space,
         user=caller.name,
+        reads_drive=any(snapshot.is_from_drive for snapshot in pinned),
         datasets=sorted({label for snapshot in pinned for label in snapshot.datasets}),
         store=session.get_one(Space, space).store,
         base_id=base.job_id if base else None,

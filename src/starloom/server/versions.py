@@ -1,6 +1,7 @@
 """Model versions: making, finding, judging and describing them."""
 
 import re
+from collections.abc import Iterator
 
 from sqlalchemy import Select, func, select
 from sqlalchemy.orm import Session
@@ -92,7 +93,7 @@ def view(session: Session, version: Version) -> VersionView:
         spec=job.work.spec,
         train=job.work.samples,
         validation=job.work.validation,
-        datasets=job.datasets,
+        datasets=sorted(set(_datasets_behind(job))),
         samples=job.result.samples,
         metrics=job.result.metrics,
         checkpoint=version.checkpoint.url,
@@ -102,6 +103,12 @@ def view(session: Session, version: Version) -> VersionView:
         refusal=version.refusal,
         served=served(session, version.space, version.name) is version,
     )
+
+
+def _datasets_behind(job: Job | None) -> Iterator[str]:
+    while job:
+        yield from job.datasets
+        job = job.base
 
 
 def _of(space: str, name: str) -> Select[Version]:

@@ -4,13 +4,13 @@ from datetime import datetime
 from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, AwareDatetime, Field, SecretStr
+from pydantic import AfterValidator, Field, SecretStr
 
 from starloom.spec.access import Access, Confidential
 from starloom.spec.gate import Metrics
 from starloom.spec.job import Resources, Spec
 from starloom.spec.people import Role
-from starloom.spec.schema import Record, Section
+from starloom.spec.schema import Moment, Record, Section
 from starloom.spec.work import Failure, Progress, Result, Work
 
 DEFAULT_SPACE = "default"
@@ -65,7 +65,7 @@ class JobRequest(Section):
     resources: Resources | None = None
     code: dict[Annotated[str, AfterValidator(_check_bundle_path)], str] = {}
     access: Access = Access()
-    deadline: AwareDatetime | None = None
+    deadline: Moment | None = None
 
 
 class AttemptView(Record):
@@ -132,7 +132,7 @@ class VersionView(Record):
     #: Snapshot ids of what it was trained and validated on.
     train: str
     validation: str | None
-    #: The dataset versions among those, such as "clicks@3".
+    #: The dataset versions that it and its ancestors saw, such as "clicks@3".
     datasets: list[str]
     samples: int
     metrics: Metrics

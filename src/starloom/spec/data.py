@@ -23,9 +23,13 @@ class Format(Section):
     #: For CSV without a header.
     columns: list[str] = Field(default=[], max_length=MAX_COLUMNS)
     delimiter: str | None = None
-    quoted: bool = True
+    quoted: bool | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str = "utf-8"
+
+    @property
+    def has_quotes(self) -> bool:
+        return self.quoted is not False
 
     @model_validator(mode="wrap")
     @classmethod

@@ -4,11 +4,11 @@ import re
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, AwareDatetime, Field
+from pydantic import AfterValidator, Field
 
 from starloom.errors import SpecError
 from starloom.spec.access import Access
-from starloom.spec.schema import Record, Section
+from starloom.spec.schema import Moment, Record, Section
 from starloom.spec.snapshot import MAX_FILES, File
 
 MAX_UPLOAD_BYTES = 5 * 2**30
@@ -58,7 +58,7 @@ class AccessRequest(Section):
 
 
 class Approval(Section):
-    expires: AwareDatetime | None = None
+    expires: Moment | None = None
 
 
 GrantState = Literal["requested", "approved", "denied", "revoked", "expired"]

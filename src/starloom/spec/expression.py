@@ -49,12 +49,14 @@ def column_name(node: ast.expr) -> str | None:
 def constant(node: ast.expr) -> Any:
     """The number, text or list of them that a node spells, or None."""
     match node:
+        case ast.Constant(value=int() | float() as value) if abs(value) > 1e300:
+            raise ValueError("a number is too large.")
         case ast.Constant(value=int() | float() | str() as value):
             return value
         case ast.Name(id="true" | "false" as word):
             return word == "true"
-        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as value)):
-            return -value
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float()) as number):
+            return -constant(number)
         case ast.List(elts=items) | ast.Tuple(elts=items) | ast.Set(elts=items):
             values = [constant(item) for item in items]
             return values if values and all(isinstance(v, int | float | str) for v in values) else None

@@ -3,13 +3,16 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import AwareDatetime, Field, SecretStr
+from pydantic import Field, SecretStr
 
 from starloom.spec.access import Confidential
-from starloom.spec.schema import Record, Section
+from starloom.spec.schema import Moment, Record, Section
 
 #: The user whom the server's own token stands for.
 ADMIN = "admin"
+
+#: What users' tokens start with, so that scanners for leaked secrets can know them.
+TOKEN_PREFIX = "slm_"
 
 #: Each may do all that those before it may.
 Role = Literal["viewer", "member", "owner"]
@@ -27,7 +30,7 @@ class UserView(Record):
 
 class TokenRequest(Section):
     label: str = Field(default="", max_length=200)
-    expires: AwareDatetime | None = None
+    expires: Moment | None = None
 
 
 class TokenView(Record):

@@ -4,10 +4,12 @@ import difflib
 import os
 import re
 from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     AfterValidator,
+    AwareDatetime,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -109,6 +111,10 @@ _BYTES = {"": 1, "b": 1} | {
 
 Seconds = Annotated[float, _quantity(_SECONDS, "90s, 5m or 2h"), Field(gt=0)]
 Bytes = Annotated[float, _quantity(_BYTES, "500MB or 8GiB"), Field(gt=0)]
+#: A time that can be moved into any zone.
+Moment = Annotated[
+    AwareDatetime, Field(gt=datetime(2, 1, 1, tzinfo=UTC), lt=datetime(9999, 1, 1, tzinfo=UTC))
+]
 Name = Annotated[str, AfterValidator(check_name)]
 
 #: Lets a user write one value where a list is expected, or leave the key empty.

@@ -12,7 +12,7 @@ MAX_FILES = 200_000
 
 class File(Record):
     url: str
-    size: int = Field(ge=0)
+    size: int = Field(ge=0, lt=2**45)
     #: Changes whenever the content may have: an ETag, or a modification time.
     #: Empty for an object that only the server writes, and never twice.
     version: str
@@ -20,12 +20,16 @@ class File(Record):
 
 class Snapshot(Record):
     files: list[File] = Field(min_length=1, max_length=MAX_FILES)
-    #: The dataset versions that these files were converted from.
+    #: The dataset versions that these files were converted from. Only the server sets this.
     staged_from: list[str] = []
 
     @property
     def id(self) -> str:
-        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]
+        return hashlib.sha256(self.model_dump_json(include={"files"}).encode()).hexdigest()[:32]
+
+    @property
+    def is_from_drive(self) -> bool:
+        return any(file.url.startswith("drive://") for file in self.files)
 
     @property
     def datasets(self) -> set[str]:

@@ -2,13 +2,13 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AwareDatetime, Field
+from pydantic import Field
 
 from starloom.spec.data import Format
 from starloom.spec.gate import Metrics
 from starloom.spec.job import Resources, Spec
 from starloom.spec.manifest import CheckpointRef
-from starloom.spec.schema import Record, Section
+from starloom.spec.schema import Moment, Record, Section
 from starloom.spec.snapshot import Snapshot
 
 #: How long workers have to save their place after being asked to stop.
@@ -22,7 +22,7 @@ class Train(Section):
     samples: str
     validation: str | None = None
     #: When the period that the samples cover ends. It decides which version is served.
-    data_end: AwareDatetime | None = None
+    data_end: Moment | None = None
 
 
 class Evaluate(Section):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import chain, islice
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -22,7 +23,7 @@ from starloom.training.reporter import Reporter
 
 _THREADS = 8
 #: Where each row names its own columns, one that this many stretches lack is taken for a mistake.
-_SEARCHED_STRETCHES = 200
+_SEARCHED_STRETCHES = 500
 
 
 class BadValueError(Exception):
@@ -60,7 +61,8 @@ class Source:
         self._open = lru_cache(64)(lambda number: SampleFile(store, snapshot.files[number], reading))
         self._choice: tuple[Classifier, int] | None = None
         self._parts: list[_Part] = []
-        for number, blocks in enumerate(self._share_out(self._scan, len(self._files))):
+        scanned = self._share_out(self._scan, len(self._files))
+        for number, (blocks, _) in enumerate(scanned):
             first_row = 0
             for block in map(Block._make, blocks):
                 self._parts.append(_Part(number, block, first_row))
@@ -69,14 +71,23 @@ class Source:
         if not self.sizes:
             others = f" or in the {len(self._files) - 1} other files" if len(self._files) > 1 else ""
             raise DataError(f"There are no rows in {self._files[0].url}{others}.")
-        self._check_sparse_names(reading.names)
+        if sparse := [number for number, (blocks, is_sparse) in enumerate(scanned) if blocks and is_sparse]:
+            self._check_sparse_names(sparse, reading.names)
 
     @property
     def rows(self) -> int:
         return sum(self.sizes)
 
     def read(self, number: int, columns: Columns) -> Iterator[pa.RecordBatch]:
-        return (batch for batch, _ in self._chosen(self._parts[number], columns))
+        rows = 0
+        for batch, _ in self._chosen(self._parts[number], columns):
+            if (rows := rows + len(batch)) > self.sizes[number]:
+                break
+            yield batch
+        if rows != self.sizes[number]:
+            raise DataError(
+                f"{self._place(self._parts[number], 0)}: other rows are chosen than were counted."
+            )
 
     def apply(
         self, number: int, columns: Columns, function: Callable[[pa.RecordBatch], Any]
@@ -146,12 +157,12 @@ class Source:
             row -= len(rows)
         raise IndexError(row)
 
-    def _scan(self, number: int) -> list[Block]:
-        blocks = []
-        for block in self._open(number).scan():
+    def _scan(self, number: int) -> tuple[list[Block], bool]:
+        file, blocks = self._open(number), []
+        for block in file.scan():
             blocks.append(block)
             self._reporter.pulse()
-        return blocks
+        return blocks, file.format.is_sparse
 
     def _share_out(self, function: Callable[[int], Any], count: int) -> list[Any]:
         team = self._team
@@ -159,24 +170,19 @@ class Source:
             everyone = team.gather(list(pool.map(function, range(team.rank, count, team.size))))
         return [everyone[number % team.size][number // team.size] for number in range(count)]
 
-    def _check_sparse_names(self, names: Sequence[str]) -> None:
-        seen: set[str] = set()
-        searched = 0
-        for number in dict.fromkeys(part.file for part in self._parts):
-            file = self._open(number)
-            for found in file.format.names() if file.format.is_sparse else [list(names)]:
-                seen.update(found)
-                if not (lacking := [name for name in file.lacking(names) if name not in seen]):
-                    return
-                if (searched := searched + 1) == _SEARCHED_STRETCHES:
-                    break
-            if searched == _SEARCHED_STRETCHES:
-                break
+    def _check_sparse_names(self, numbers: list[int], names: Sequence[str]) -> None:
+        files = (self._open(number) for number in numbers)
+        stretches = ((file, found) for file in files for found in chain([[]], file.format.names()))
+        lacking, seen = list(names), set()
+        for file, found in islice(stretches, _SEARCHED_STRETCHES):
+            seen.update(found)
+            if not (lacking := [name for name in file.lacking(lacking) if name not in seen]):
+                return
         for _ in self.read(0, Columns(names)):  # rows that cannot be parsed are the likelier cause
             pass
         raise DataError(
-            f'No row of {self._files[0].url}, or of those that follow it, has a column "{lacking[0]}". '
-            + suggest(lacking[0], sorted(seen))
+            f"No row of {self._files[numbers[0]].url}, or of those that follow it, "
+            f'has a column "{lacking[0]}". {suggest(lacking[0], sorted(seen))}'
         )
 
     def _with(self, parts: list[_Part], sizes: list[int], choice: tuple[Classifier, int] | None) -> Self:

@@ -38,6 +38,9 @@ class Worker:
         credentials = latest()
         self._inputs, self._small_files_fetched = InputFiles(latest), threading.Event()
         self._assignment, self._spec = assignment, assignment.spec
+        if options := getattr(assignment.work, "format", None):
+            data = self._spec.data.model_copy(update={"format": options})
+            self._spec = self._spec.model_copy(update={"data": data})
         self._team, self._reporter = team, reporter
         # Apart, so that the space's keys never open a location that a user named.
         self._own_stores, self._user_stores = Stores(credentials.stores), Stores(credentials.user)
@@ -109,7 +112,10 @@ class Worker:
         return Result(output=folder)
 
     def _stage(self, work: Stage) -> Result:
-        assignment, selection = self._assignment, Selection(self._spec, for_training=True, with_user=True)
+        assignment, selection = (
+            self._assignment,
+            Selection(self._spec, for_training=True, with_user=bool(self._spec.data.split)),
+        )
         found = self._source(work.samples, selection.all_columns)
         good = selection.without_bad_rows(found)
         if not good.rows:
@@ -152,8 +158,7 @@ class Worker:
             return selection.apply(source)
 
     def _source(self, snapshot: str, columns: Columns, *, keeps_empty_rows: bool = False) -> Source:
-        options = getattr(self._assignment.work, "format", None) or self._spec.data.format
-        reading = Reading(options, columns.names, keeps_empty_rows)
+        reading = Reading(self._spec.data.format, columns.names, keeps_empty_rows)
         self._reporter.begin("scanning")
         self._small_files_fetched.wait()  # or the scan would fetch them too, one by one
         with self._reporter.timing("scanning"):

@@ -20,7 +20,7 @@ def routes(catalog: Catalog) -> APIRouter:
         with catalog.transaction() as session:
             stores.refuse_reserved(session, caller, (file.url for file in snapshot.files))
             mounts.resolve(session, caller.name, [snapshot])
-            return snapshots.add(session, space, snapshot)
+            return snapshots.add(session, space, caller.name, snapshot.files)
 
     @router.get("/snapshots/{snapshot_id}")
     def show_snapshot(caller: Who, snapshot_id: str, space: str | None = None) -> Snapshot:

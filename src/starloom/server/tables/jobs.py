@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from sqlalchemy import JSON, ForeignKey, UniqueConstraint
+from sqlalchemy import JSON, ForeignKey, UniqueConstraint, false
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from starloom.server.tables.base import Base, StoreColumns, document, now
@@ -39,6 +39,8 @@ class SpaceSnapshot(Base):
     __tablename__ = "space_snapshots"
     space: Mapped[str] = mapped_column(ForeignKey("spaces.name"), primary_key=True)
     snapshot_id: Mapped[str] = mapped_column(ForeignKey("snapshots.id"), primary_key=True)
+    #: The user whose drive its files are in.
+    private_to: Mapped[str | None]
     snapshot: Mapped[SnapshotRow] = relationship()
 
 
@@ -65,6 +67,7 @@ class Job(Base):
     user: Mapped[str] = mapped_column(server_default=ADMIN)
     #: The dataset versions that it reads.
     datasets: Mapped[list[str]] = mapped_column(JSON, server_default="[]")
+    reads_drive: Mapped[bool] = mapped_column(server_default=false())
     #: The user's credentials, until the job ends.
     sealed_access: Mapped[bytes | None]
     state: Mapped[JobState] = mapped_column(index=True, default="queued")

@@ -18,15 +18,17 @@ def upgrade() -> None:
     _datasets()
     op.add_column("jobs", _column("user", sa.String, server_default="admin"))
     op.add_column("jobs", _column("datasets", sa.JSON, server_default="[]"))
+    op.add_column("jobs", _column("reads_drive", sa.Boolean, server_default=sa.false()))
     _table(
         "space_snapshots",
         ["space", "snapshot_id"],
+        sa.Column("private_to", sa.String),
         _column("space", sa.String, sa.ForeignKey("spaces.name", name="fk_space_snapshots_space")),
         _column(
             "snapshot_id", sa.String, sa.ForeignKey("snapshots.id", name="fk_space_snapshots_snapshot_id")
         ),
     )
-    op.execute("INSERT INTO space_snapshots SELECT 'default', id FROM snapshots")
+    op.execute("INSERT INTO space_snapshots (space, snapshot_id) SELECT 'default', id FROM snapshots")
     for name in ("stores", "jobs"):
         _nest_s3_keys(sa.table(name, sa.column("id"), sa.column("sealed_access")))
 
