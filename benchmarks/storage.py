@@ -57,7 +57,7 @@ def time_fetch(fetch: staging.Fetch, folder: str, access: Access, size: int) -> 
 def compare_staging(store: str, place: Place, rounds: int) -> dict[str, float]:
     ratios = {}
     for name, (count, size) in SETS.items():
-        with ThreadPoolExecutor(4) as pool:
+        with ThreadPoolExecutor(16) as pool:
             list(
                 pool.map(
                     partial(place.put, content=random.randbytes(size)), (f"{name}/{n}" for n in range(count))

@@ -105,6 +105,8 @@ class Cached(Readable):
         self._origin, self._cache, self._reader = origin, cache, reader
 
     def read_range(self, file: File, start: int, stop: int) -> bytes:
+        if _on_disk(min(file.size, CHUNK_BYTES)) > self._cache.capacity:
+            return self._origin.read_range(file, start, stop)
         chunks = range(start - start % CHUNK_BYTES, stop, CHUNK_BYTES)
         read = partial(self._read_chunk, file, start, stop)
         if len(chunks) <= 2:

@@ -49,6 +49,7 @@ def saved(tmp_path, content):
         "item\tseen\tprice\tclick\n7\t1|2|3\t1.5\t+1\n\t\t\t-1\n",
         "Clicks, by item\n\n" + HEADER + "7,1|2|3,1.5,yes\n,,,no\n",
         "\ufeffsep=;\nClicks;2026;;\n;;;\nitem;seen;price;click\n7;1|2|3;1.5;1\n;;;0",
+        "note," + HEADER + "a\0b,7,1|2|3,1.5,1\nb,,,,0\n",
         '"Wrapped\nnote",' + HEADER + "a,7,1|2|3,1.5,1\nb,,,,0\n",
         {"ITEM": [7, None], "Seen": ["1|2|3", ""], "price": [1.5, None], "click": [1, -1]},
         {"item": [7, None], "seen": [[1, 2, None, 3], None], "price": [1.5, None], "click": [True, False]},

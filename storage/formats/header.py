@@ -61,7 +61,7 @@ class _Candidate(NamedTuple):
 
 def find_header(head: bytes, url: str, options: Format, wanted: Sequence[str], usual: str) -> Header:
     """`wanted` tells the header from a title. `usual` is the delimiter that the file's name suggests."""
-    if b"\0" in head[:64]:
+    if b"\0" in head[:2] or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise DataError(f"{url}, line 1: {NOT_UTF8}")
     candidates = []
     for candidate in _candidates(head, options, wanted, usual):

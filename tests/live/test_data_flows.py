@@ -19,10 +19,10 @@ from tests.support.users import enrol
 from tests.testbed import spark
 from tests.testbed.server import KEY_ID, REGION, SECRET
 
-ROWS, EPOCHS = 4000, 40
+ROWS, EPOCHS = 4000, 14
 LONG = {
     "features": {"categorical": ["user", "item"], "numeric": ["price"]},
-    "training": {"epochs": EPOCHS},
+    "training": {"epochs": EPOCHS, "batch_size": 16},
     "checkpoints": {"every": "1s"},
     "resources": {"workers": 2},
 }
