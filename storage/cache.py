@@ -3,7 +3,7 @@
 import fcntl
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
@@ -100,13 +100,13 @@ class Cache:
 
 
 class Cached(Readable):
-    def __init__(self, origin: Readable, cache: Cache, reader: str) -> None:
+    def __init__(self, origin: Callable[[], Readable], cache: Cache, reader: str) -> None:
         """Entries are kept apart by `reader`, so that nobody is served what the store would refuse."""
         self._origin, self._cache, self._reader = origin, cache, reader
 
     def read_range(self, file: File, start: int, stop: int) -> bytes:
         if _on_disk(min(file.size, CHUNK_BYTES)) > self._cache.capacity:
-            return self._origin.read_range(file, start, stop)
+            return self._origin().read_range(file, start, stop)
         chunks = range(start - start % CHUNK_BYTES, stop, CHUNK_BYTES)
         read = partial(self._read_chunk, file, start, stop)
         if len(chunks) <= 2:
@@ -121,7 +121,7 @@ class Cached(Readable):
             name: file for name, file in named.items() if not self._cache.read(name, file.size - 1, file.size)
         }:
             self._cache.write(
-                dict(zip(lacking, self._origin.read_whole(list(lacking.values())), strict=True))
+                dict(zip(lacking, self._origin().read_whole(list(lacking.values())), strict=True))
             )
 
     def _name(self, file: File, first: int) -> str:
@@ -136,7 +136,7 @@ class Cached(Readable):
         with self._cache.holding(name):
             if (found := self._cache.read(name, start, stop)) is not None:
                 return found
-            content = self._origin.read_range(file, first, end)
+            content = self._origin().read_range(file, first, end)
             self._cache.write({name: content})
         return content[start:stop]
 

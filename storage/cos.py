@@ -4,13 +4,12 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 from starloom.errors import NotFoundError, SpecError, UnavailableError
 from starloom.spec import locations
 from starloom.spec.access import S3Access
-from starloom.spec.snapshot import MAX_FILES, File
+from starloom.spec.snapshot import File
 from starloom.storage.s3 import S3Store
 from starloom.storage.store import MARKER
 
@@ -37,12 +36,7 @@ class CosStore(S3Store):
         """Listings lag behind writes, and pinning half a partition would lose samples in silence."""
         earlier = None
         for _ in range(_MOST_LISTINGS):
-            found = {
-                f.url: f
-                for f in islice(
-                    (f for f in self._walk(folder) if wanted(f.url) or f.url.endswith(MARKER)), 2 * MAX_FILES
-                )
-            }
+            found = {f.url: f for f in self._walk(folder) if wanted(f.url) or f.url.endswith(MARKER)}
             if found == earlier and not self._lacks_marker(folder, found):
                 return iter(found.values())
             earlier = found

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from starloom.spec import locations
 from starloom.spec.access import REVEAL, Credentials
@@ -68,11 +68,14 @@ class InputFiles(Readable):
         scheme = locations.scheme_of(target.url)
         if target is not file and scheme in ("http", "https"):
             # The server checked the grant when it signed the link, so all who hold one share the copy.
-            return self._cached(self._mounts, ""), file
-        store = self._stores.at(target.url)
-        return self._cached(store, scheme) if scheme else store, target
+            return self._cached("", ""), file
+        if not scheme:
+            return self._stores.at(target.url), target
+        return self._cached(scheme, locations.split(target.url)[0]), target
 
-    def _cached_for(self, origin: Readable, scheme: str) -> Cached:
+    def _cached_for(self, scheme: str, authority: str) -> Cached:
+        """A store is connected to only when something is not in the cache, as that takes a while."""
+        origin = partial(self._stores.at, f"{scheme}://{authority}/") if scheme else lambda: self._mounts
         return Cached(origin, self._cache, self._user.only(scheme).model_dump_json(context=REVEAL))
 
 

@@ -44,7 +44,10 @@ def file_number(number, version="1"):
 
 def read_at_random(folder, capacity, seed):
     caching.CHUNK_BYTES = CHUNK
-    cached, chance = Cached(Origin(folder), Cache(Path(folder, "cache"), capacity), "me"), random.Random(seed)
+    cached, chance = (
+        Cached(lambda: Origin(folder), Cache(Path(folder, "cache"), capacity), "me"),
+        random.Random(seed),
+    )
     for _ in range(300):
         file, (start, stop) = file_number(chance.randrange(10)), sorted(chance.sample(range(SIZE + 1), 2))
         assert cached.read_range(file, start, stop) == content_of(file)[start:stop]
@@ -65,7 +68,7 @@ def test_processes_share_it_within_its_cap_and_fetch_once_what_fits(tmp_path, ca
 
 def test_what_was_used_last_stays_and_a_damaged_entry_or_new_version_is_fetched(tmp_path):
     origin = Origin(tmp_path)
-    cached = Cached(origin, Cache(tmp_path / "cache", 4 * SIZE), "me")
+    cached = Cached(lambda: origin, Cache(tmp_path / "cache", 4 * SIZE), "me")
     for number in (0, 1, 2, 0, 3, 0, 2):
         cached.read_range(file_number(number), 0, 10)
     assert origin.fetches == [f"s3://b/{number} 0" for number in range(4)]

@@ -200,3 +200,18 @@ def test_a_job_reads_anothers_dataset_through_links_for_as_long_as_it_is_granted
         for job_id, attempt in [(job.id, 2), (job.id, 1), (version.job, 1), (staged.id, 1)]
     ]
     assert [path for path in home.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()] == []
+
+
+def test_a_file_goes_from_a_drive_to_a_dataset_to_staged_parquet_by_commands(reader, tmp_path, monkeypatch):
+    monkeypatch.setenv("STARLOOM_TOKEN", reader.token)
+    monkeypatch.chdir(tmp_path)
+    formats.write(clicks(50).select(["item", "click"]), tmp_path / "in/day=1/a.jsonl.gz")
+    assert starloom_json("drive", "put", "in", "raw") == {"files": ["drive://raw/day=1/a.jsonl.gz"]}
+    assert starloom_json("datasets", "register", "typed", "drive://raw")["dataset"] == "typed@1"
+    assert starloom_json("drive", "remove", "raw") == {"removed": 1}
+    assert "dataset://typed@1/day=1/a.jsonl.gz" in starloom("datasets", "show", "typed").stdout
+    found = starloom_json("data", "inspect", "dataset://typed", "--write-spec", "typed.yaml")
+    assert (found["rows"], found["columns"]) == (50, {"item": "int64", "click": "int64", "day": "int64"})
+    staged = starloom_json("data", "stage", "typed.yaml", "out")
+    assert (staged["samples"], reader.snapshot(staged["snapshot"]).datasets) == (50, {"typed@1"})
+    assert "read-only" in starloom("data", "stage", "typed.yaml", "drive://out").stderr
