@@ -28,7 +28,7 @@ def main() -> None:
     for step in range(WARM_UP_STEPS + STEPS):
         if step == WARM_UP_STEPS:
             began = time.perf_counter()
-        replica.apply(replica.gradients(inputs, targets, rows, step, 0)[1], 1.0)
+        replica.apply(replica.gradients(inputs, targets, (rows, rows), step, 0)[1], 1.0)
     print(STEPS * rows / (time.perf_counter() - began))
 
 

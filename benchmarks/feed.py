@@ -15,11 +15,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks import criteo, environments, ours
+from starloom.cluster.environment import job_settings, process_settings
 from starloom.feed.optimizers import DENSE_FIRST_SQUARES, RowOptimizer
 from starloom.home import cache
 from starloom.spec.job import Spec
 from starloom.spec.loading import load_spec
-from starloom.worker.launcher import worker_environment
 
 TRAIN_ROWS, VALIDATION_ROWS, TABLE_ROWS = 2**22, 2**18, 20_000_000
 
@@ -46,7 +46,7 @@ def run_ours(spec: Spec) -> Run:
 
 def run_dense_alone(spec: Spec) -> Run:
     command = [sys.executable, "-m", "benchmarks.dense_alone", spec.model_dump_json()]
-    return float(last_line(command, worker_environment(ours.assign(spec)))), None
+    return float(last_line(command, os.environ | process_settings() | job_settings(spec.resources))), None
 
 
 def run_peer(python: Path, peer: str, data: Path) -> Run:
@@ -65,7 +65,7 @@ def run_peer(python: Path, peer: str, data: Path) -> Run:
     }
     # Peers get the allocator settings that our workers use, and no handicap on BLAS.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
-    environment |= {n: v for n, v in worker_environment(ours.assign(spec)).items() if n.startswith("MALLOC_")}
+    environment |= {n: v for n, v in process_settings().items() if n.startswith("MALLOC_")}
     command = [python, Path(__file__).parent / "peers" / f"run_{peer}.py", json.dumps(settings)]
     figures = json.loads(last_line(command, environment | {"TF_USE_LEGACY_KERAS": "1"}))
     return figures["samples_per_second"], figures["auc"]

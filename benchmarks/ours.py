@@ -47,7 +47,7 @@ def peak_bytes(spec: Spec) -> int:
     with ThreadPoolExecutor(1) as pool:
         training = pool.submit(train, spec)
         while not wait([training], timeout=0.02).done:
-            for worker in psutil.Process().children():
+            for worker in psutil.Process().children(recursive=True):
                 with suppress(OSError):
                     if found := re.search(
                         r"VmHWM:\s*(\d+) kB", Path(f"/proc/{worker.pid}/status").read_text()

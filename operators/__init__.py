@@ -1,1 +1,1 @@
-"""Starloom's Airflow provider. Import from the modules: `flows`, `jobs`, `catalog`, `sensors` and `hook`."""
+"""Starloom's Airflow provider. Import from its modules, such as `flows` and `jobs`."""

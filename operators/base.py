@@ -16,6 +16,8 @@ from starloom.operators.connections import access_from
 from starloom.operators.hook import StarloomHook
 from starloom.spec import locations
 from starloom.spec.access import Access
+from starloom.spec.api import JobView
+from starloom.spec.loading import LoadedSpec, SpecSource, load_spec
 
 Location = str | os.PathLike[str]
 
@@ -26,6 +28,7 @@ class StarloomOperator(BaseOperator):
     :param aws_conn_id: an `aws` connection for the s3:// locations that the task names.
     :param cos_conn_id: an `aws` connection, with COS's keys and region, for cos://.
     :param hdfs_conn_id: a `webhdfs` connection for hdfs://.
+    :param kafka_conn_id: a `kafka` connection, whose extra holds librdkafka's settings.
     """
 
     ui_color = "#dfe3fb"
@@ -37,10 +40,11 @@ class StarloomOperator(BaseOperator):
         aws_conn_id: str | None = None,
         cos_conn_id: str | None = None,
         hdfs_conn_id: str | None = None,
+        kafka_conn_id: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.conn_id = conn_id
+        self.conn_id, self.kafka_conn_id = conn_id, kafka_conn_id
         self.aws_conn_id, self.cos_conn_id, self.hdfs_conn_id = aws_conn_id, cos_conn_id, hdfs_conn_id
 
     @property
@@ -50,14 +54,25 @@ class StarloomOperator(BaseOperator):
         return {scheme: conn_id for scheme, conn_id in given.items() if conn_id}
 
     def access(self) -> Access:
-        return access_from(
-            {scheme: BaseHook.get_connection(id_) for scheme, id_ in self.store_conn_ids.items()}
-        )
+        ids = self.store_conn_ids | ({"kafka": self.kafka_conn_id} if self.kafka_conn_id else {})
+        return access_from({scheme: BaseHook.get_connection(id_) for scheme, id_ in ids.items()})
 
     @property
     def folder(self) -> Path:
         """Relative paths start from the DAG's file."""
         return Path(dag.fileloc).parent if (dag := self.get_dag()) else Path()
+
+    def load(self, spec: SpecSource | LoadedSpec) -> LoadedSpec:
+        return spec if isinstance(spec, LoadedSpec) else load_spec(spec, self.folder)
+
+    def warn_if_unwatched(self, job: JobView, missed: str) -> None:
+        if not job.owner_is_watched:
+            self.log.warning(
+                "The server cannot ask this Airflow about its tasks, so it may miss that %s. "
+                "To mend that, run: starloom server watch-airflow %s",
+                missed,
+                airflow_url(),
+            )
 
     def locate(self, location: str, context: Context) -> str:
         return locations.resolve(intervals.fill(location, context), self.folder)
@@ -79,6 +94,11 @@ def checked_location(location: Any) -> Any:
 
 def checked_locations(given: Any) -> Any:
     return list(map(checked_location, given)) if isinstance(given, list | tuple) else checked_location(given)
+
+
+def airflow_url() -> str:
+    """Tells this Airflow's jobs from any other's."""
+    return str(conf.get("api", "base_url", fallback="") or "http://localhost:8080").rstrip("/")
 
 
 def settle_seconds() -> float:

@@ -9,7 +9,8 @@ from airflow.sdk.exceptions import AirflowFailException
 from starloom.operators import intervals
 from starloom.operators.base import Location, StarloomOperator, checked_locations, no_retry_on_bad_input
 from starloom.operators.hook import StarloomHook
-from starloom.spec.gate import Gate
+from starloom.spec.api import VersionView
+from starloom.spec.gate import Gate, Metrics
 
 
 def model_asset(name: str) -> Asset:
@@ -86,8 +87,7 @@ class PublishOperator(StarloomOperator):
         evaluation: int | XComArg | None = None,
         **kwargs: Any,
     ) -> None:
-        self.asset = model_asset(name)
-        super().__init__(outlets=[self.asset, *kwargs.pop("outlets", [])], **kwargs)
+        super().__init__(outlets=[model_asset(name), *kwargs.pop("outlets", [])], **kwargs)
         self.name, self.publish_if = name, dict(publish_if or {})
         self.model: Any = model
         self.evaluation: Any = evaluation
@@ -100,17 +100,20 @@ class PublishOperator(StarloomOperator):
             verdict = (
                 StarloomHook(self.conn_id).get_conn().publish(self.model, self.publish_if, self.evaluation)
             )
-        version = verdict.version
         if verdict.objections:
-            raise AirflowFailException(
-                f"{version.model} does not pass its gate: {'; '.join(verdict.objections)}."
-            )
-        self.log.info(
-            "Published %s%s.", version.model, "" if version.served else ", but one with newer data is served"
-        )
-        context["outlet_events"][self.asset].extra = {
-            "model": version.model,
-            "metrics": dict(verdict.metrics),
-            "served": version.served,
-        }
-        return version.model
+            raise gate_failure(verdict.version, "; ".join(verdict.objections))
+        announce(self, verdict.version, verdict.metrics, context)
+        return verdict.version.model
+
+
+def gate_failure(version: VersionView, objections: str) -> AirflowFailException:
+    return AirflowFailException(f"{version.model} does not pass its gate: {objections}.")
+
+
+def announce(task: StarloomOperator, version: VersionView, metrics: Metrics, context: Context) -> None:
+    """The task must have the model's asset as an outlet."""
+    task.log.info(
+        "Published %s%s.", version.model, "" if version.served else ", but another version is served"
+    )
+    event = context["outlet_events"][model_asset(version.spec.name)]
+    event.extra = {"model": version.model, "metrics": dict(metrics), "served": version.served}

@@ -1,19 +1,23 @@
-"""From ordinary Airflow connections to credentials for stores."""
+"""From ordinary Airflow connections to credentials for stores and Kafka."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from airflow.sdk import Connection
 from airflow.sdk.configuration import conf
 
 from starloom.errors import SpecError
-from starloom.spec.access import Access, HdfsAccess, S3Access
+from starloom.spec.access import Access, HdfsAccess, KafkaAccess, S3Access
 
 
 def access_from(connections: Mapping[str, Connection]) -> Access:
     """Connections by the scheme that they open. The environment serves for the other schemes."""
-    found = {
-        scheme: (_hdfs if scheme == "hdfs" else _s3)(connection) for scheme, connection in connections.items()
+    readers: dict[str, Callable[[Connection], object]] = {
+        "s3": _s3,
+        "cos": _s3,
+        "hdfs": _hdfs,
+        "kafka": _kafka,
     }
+    found = {scheme: readers[scheme](connection) for scheme, connection in connections.items()}
     return Access.from_environment().model_copy(update=found)
 
 
@@ -32,6 +36,13 @@ def _s3(connection: Connection) -> S3Access:
         endpoint=extra.get("endpoint_url"),
         region=extra.get("region_name"),
     )
+
+
+def _kafka(connection: Connection) -> KafkaAccess:
+    """As the Kafka provider reads it, which need not be installed."""
+    if not connection.extra_dejson.get("bootstrap.servers"):
+        raise SpecError(f'The connection "{connection.conn_id}" has no "bootstrap.servers" in its extra.')
+    return KafkaAccess.of(connection.extra_dejson)
 
 
 def _hdfs(connection: Connection) -> HdfsAccess:

@@ -9,15 +9,20 @@ from typing import Any
 from airflow.sdk import DAG, CronDataIntervalTimetable, DeltaDataIntervalTimetable, XComArg
 
 from starloom.errors import SpecError
-from starloom.operators.base import Location
+from starloom.operators.base import Location, StarloomOperator
 from starloom.operators.catalog import PinSamplesOperator, PublishOperator
 from starloom.operators.hook import StarloomHook
 from starloom.operators.jobs import EvaluateOperator, ExportCheckpointOperator, StageOperator, TrainOperator
+from starloom.operators.online import TrainIntervalOperator
 from starloom.operators.sensors import PartitionSensor
+from starloom.operators.streams import PredictStreamOperator, TrainStreamOperator
 from starloom.spec.gate import Gate
 from starloom.spec.loading import SpecSource, load_spec
+from starloom.spec.schema import suggest
 
 Locations = Location | Sequence[Location]
+
+_WATCHING: dict[str, Any] = {"schedule": timedelta(minutes=1), "catchup": False, "max_active_runs": 1}
 
 
 def batch_offline(
@@ -110,6 +115,56 @@ def batch_offline(
                 >> publish
             )
     return dag
+
+
+def batch_online(dag_id: str, *, spec: SpecSource, samples: Locations, **arguments: Any) -> DAG:
+    """Each run trains a child of the version before it on the run's own partition.
+
+    :param arguments: those of `TrainIntervalOperator`, and those of `DAG`. `catchup` is on by default.
+    """
+    dag_file, own = inspect.stack(0)[1].filename, _take_out(arguments, TrainIntervalOperator)
+    if not (arguments.get("schedule") and arguments.get("start_date")):
+        raise SpecError("schedule: a lineage needs intervals, so give a `schedule` and a `start_date`.")
+    with _dag(dag_id, dag_file, {"catchup": True} | arguments) as dag:
+        TrainIntervalOperator(task_id="train", spec=spec, samples=samples, **own)
+    return dag
+
+
+def streaming_training(dag_id: str, *, spec: SpecSource, **arguments: Any) -> DAG:
+    """Keep one job training on the spec's `stream`, and check on it every minute.
+
+    :param arguments: those of `TrainStreamOperator`, and those of `DAG`.
+    """
+    own = _take_out(arguments, TrainStreamOperator)
+    with _dag(dag_id, inspect.stack(0)[1].filename, _WATCHING | arguments) as dag:
+        TrainStreamOperator(task_id="train", spec=spec, **own)
+    return dag
+
+
+def streaming_prediction(
+    dag_id: str, *, model: str, requests: str | Mapping[str, Any], scores: str, **arguments: Any
+) -> DAG:
+    """Keep one job scoring the requests of one topic into another, and check on it every minute.
+
+    :param arguments: those of `PredictStreamOperator`, and those of `DAG`.
+    """
+    own = _take_out(arguments, PredictStreamOperator)
+    with _dag(dag_id, inspect.stack(0)[1].filename, _WATCHING | arguments) as dag:
+        PredictStreamOperator(task_id="predict", model=model, requests=requests, scores=scores, **own)
+    return dag
+
+
+def _take_out(arguments: dict[str, Any], operator: type[StarloomOperator]) -> dict[str, Any]:
+    """The arguments that are the operator's own. The rest must be the DAG's."""
+    ours = (kind for kind in operator.__mro__ if issubclass(kind, StarloomOperator))
+    names = {name for kind in ours for name in inspect.signature(kind.__init__).parameters} - {
+        "self",
+        "kwargs",
+    }
+    known = [*sorted(names), *inspect.signature(DAG).parameters]
+    if unknown := arguments.keys() - known:
+        raise SpecError(f'There is no argument "{min(unknown)}". {suggest(min(unknown), known)}')
+    return {name: arguments.pop(name) for name in names & arguments.keys()}
 
 
 def _pin(name: str, places: Locations, patience: timedelta | None, shared: dict[str, Any]) -> XComArg:

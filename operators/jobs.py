@@ -1,19 +1,19 @@
 """Operators that run a job, and wait for it without holding a worker slot."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from airflow.sdk import Context, XComArg
-from airflow.sdk.configuration import conf
-from airflow.sdk.exceptions import AirflowException, AirflowFailException
+from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
 from airflow.sdk.execution_time.context import NEVER_EXPIRE
 
 from starloom.operators import intervals
 from starloom.operators.base import (
     Location,
     StarloomOperator,
+    airflow_url,
     checked_location,
     no_retry_on_bad_input,
     settle_seconds,
@@ -23,7 +23,8 @@ from starloom.operators.trigger import JobTrigger
 from starloom.spec.api import JobRequest, JobView, TaskOwner
 from starloom.spec.code import bundle
 from starloom.spec.job import Resources
-from starloom.spec.loading import LoadedSpec, SpecSource, load_spec
+from starloom.spec.loading import LoadedSpec, SpecSource
+from starloom.spec.schema import validate
 from starloom.spec.work import Evaluate, Export, Stage, Train, Work
 
 
@@ -43,13 +44,17 @@ class JobOperator(StarloomOperator):
         raise NotImplementedError
 
     def execute(self, context: Context) -> dict[str, object]:
+        with no_retry_on_bad_input():
+            work = self.work(context)
+        return self.run(work, context)
+
+    def run(self, work: Work, context: Context) -> dict[str, object]:
         owner = _owner(context)
         with no_retry_on_bad_input():
             connection = StarloomHook(self.conn_id).find_connection()
-            client = client_for(connection)
             request = JobRequest(
                 key=f"{_instance_id(context)}-{owner.max_tries}",
-                work=self.work(context),
+                work=work,
                 owner=owner,
                 resources=self.resources_wanted,
                 code=self.code or {},
@@ -57,29 +62,25 @@ class JobOperator(StarloomOperator):
                 # Airflow does not enforce this on a deferred task, so the server does.
                 deadline=datetime.now(UTC) + self.execution_timeout if self.execution_timeout else None,
             )
-            job = client.submit(request)
+            job = client_for(connection).submit(request)
         self.log.info("Job %d is %s.", job.id, job.state)
         if job.is_active:
-            self._wait(job, self.conn_id if connection else None, owner)
-        return self._conclude(job)
-
-    def _wait(self, job: JobView, conn_id: str | None, owner: TaskOwner) -> None:
-        if not job.owner_is_watched:
-            self.log.warning(
-                "The server cannot ask this Airflow about its tasks, so it may miss that this one was "
-                "marked failed. To mend that, run: starloom server watch-airflow %s",
-                owner.airflow,
-            )
-        self.defer(
-            trigger=JobTrigger(job.id, job.key, conn_id, settle_seconds()), method_name="execute_complete"
-        )
+            self.warn_if_unwatched(job, "this one was marked failed")
+            trigger = JobTrigger(job.id, job.key, self.conn_id if connection else None, settle_seconds())
+            self.defer(trigger=trigger, method_name="execute_complete")
+        return self.conclude(job, context)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> dict[str, object]:
         if "error" in event:
             raise AirflowException(event["error"])
-        return self._conclude(JobView.model_validate_json(event["job"]))
+        if "adopted" in event:
+            raise AirflowSkipException(
+                f"Job {event['adopted']} goes on without this task: follow it with `starloom jobs`. It waits "
+                "for an earlier run, which Airflow cannot start until this one makes room."
+            )
+        return self.conclude(JobView.model_validate_json(event["job"]), context)
 
-    def _conclude(self, job: JobView) -> dict[str, object]:
+    def conclude(self, job: JobView, context: Context) -> dict[str, object]:
         if job.failure:
             kind = AirflowException if job.failure.is_transient else AirflowFailException
             raise kind(job.why_ended)
@@ -90,7 +91,7 @@ class JobOperator(StarloomOperator):
 def _owner(context: Context) -> TaskOwner:
     instance = context["ti"]
     return TaskOwner(
-        airflow=(conf.get("api", "base_url", fallback="") or "http://localhost:8080").rstrip("/"),
+        airflow=airflow_url(),
         dag_id=instance.dag_id,
         run_id=instance.run_id,
         task_id=instance.task_id,
@@ -126,7 +127,7 @@ class TrainOperator(JobOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        loaded = spec if isinstance(spec, LoadedSpec) else load_spec(spec, self.folder)
+        loaded = self.load(spec)
         loaded.spec.check_validation(validation is not None)
         self.spec, self.code = loaded.spec, bundle(loaded)
         self.samples: Any = samples
@@ -140,28 +141,33 @@ class TrainOperator(JobOperator):
 class StageOperator(JobOperator):
     """Convert a snapshot to Parquet that holds what a spec reads. Its `snapshot` is for `TrainOperator`.
 
+    :param samples: a snapshot's id. Without it, the topic of the spec's `stream` is copied.
+    :param offsets: of that topic, as `{partition: (start, stop)}`. By default all that it holds.
     :param destination: gets a new folder for each job. Starloom never deletes it.
     """
 
-    template_fields: Sequence[str] = ("samples", "destination")
+    template_fields: Sequence[str] = ("samples", "offsets", "destination")
 
     def __init__(
         self,
         *,
         spec: SpecSource | LoadedSpec,
-        samples: str | XComArg,
         destination: Location | XComArg,
+        samples: str | XComArg | None = None,
+        offsets: Mapping[int, tuple[int, int]] | XComArg | None = None,
         workers: int = 1,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.spec = (spec if isinstance(spec, LoadedSpec) else load_spec(spec, self.folder)).spec
+        self.spec = self.load(spec).spec
         self.samples: Any = samples
+        self.offsets: Any = offsets
         self.destination = checked_location(destination)
         self.resources_wanted = Resources(workers=workers)
 
     def work(self, context: Context) -> Work:
-        return Stage(spec=self.spec, samples=self.samples, destination=self.locate(self.destination, context))
+        given = {"spec": self.spec, "samples": self.samples, "offsets": self.offsets}
+        return validate(Stage, given | {"destination": self.locate(self.destination, context)}, self.task_id)
 
 
 class EvaluateOperator(JobOperator):
@@ -182,14 +188,24 @@ class EvaluateOperator(JobOperator):
 
 
 class ExportCheckpointOperator(JobOperator):
-    """Copy a version's checkpoint to `destination/NAME/NUMBER`, checking every hash."""
+    """Copy a version's checkpoint to `destination/NAME/NUMBER`, checking every hash.
+
+    :param portable: write a SavedModel and Parquet tables instead, for use without Starloom.
+    """
 
     template_fields: Sequence[str] = ("model", "destination")
 
-    def __init__(self, *, model: str | XComArg, destination: Location | XComArg, **kwargs: Any) -> None:
+    def __init__(
+        self, *, model: str | XComArg, destination: Location | XComArg, portable: bool = False, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
+        self.portable = portable
         self.model: Any = model
         self.destination = checked_location(destination)
 
     def work(self, context: Context) -> Work:
-        return Export(model=self.model, destination=self.locate(self.destination, context))
+        return Export(
+            model=self.model,
+            destination=self.locate(self.destination, context),
+            layout="portable" if self.portable else "checkpoint",
+        )

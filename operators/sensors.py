@@ -1,6 +1,7 @@
 """Waiting for a partition to be finished, without holding a worker slot."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -48,7 +49,7 @@ class PartitionSensor(StarloomOperator, BaseSensorOperator):
     def execute(self, context: Context) -> None:
         with no_retry_on_bad_input():
             places = self.locate_all(self.samples, context)
-            waiting = _unfinished(places, Stores(self.access(), patience=0), self.marker)
+            waiting = unfinished(places, Stores(self.access(), patience=0), self.marker)
         if waiting:
             self.log.info("Waiting for %s.", "; ".join(waiting.values()))
             trigger = PartitionTrigger(
@@ -73,13 +74,15 @@ class PartitionTrigger(BaseTrigger):
         conn_ids: dict[str, str],
         interval: float,
         settle_seconds: float,
+        until: float | None = None,
     ) -> None:
+        """At the time `until`, it fires whether or not they are finished."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.places, self.marker, self.conn_ids = places, marker, conn_ids
-        self.interval, self.settle_seconds = interval, settle_seconds
+        self.interval, self.settle_seconds, self.until = interval, settle_seconds, until
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        names = ("places", "marker", "conn_ids", "interval", "settle_seconds")
+        names = ("places", "marker", "conn_ids", "interval", "settle_seconds", "until")
         return f"{__name__}.{type(self).__name__}", {name: getattr(self, name) for name in names}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
@@ -89,16 +92,18 @@ class PartitionTrigger(BaseTrigger):
                 scheme: await BaseHook.aget_connection(id_) for scheme, id_ in self.conn_ids.items()
             }
             stores = Stores(access_from(connections), patience=0)
-            while waiting := await asyncio.to_thread(_unfinished, self.places, stores, self.marker):
+            while waiting := await asyncio.to_thread(unfinished, self.places, stores, self.marker):
                 self.log.info("Waiting for %s.", "; ".join(waiting.values()))
+                if self.until and time.time() > self.until:
+                    break
                 await asyncio.sleep(self.interval)
         except StarloomError as error:
             yield TriggerEvent({"error": str(error)})
         else:
-            yield TriggerEvent({"finished": self.places})
+            yield TriggerEvent({"waiting": list(waiting)})
 
 
-def _unfinished(places: list[str], stores: Stores, marker: str | None) -> dict[str, str]:
+def unfinished(places: list[str], stores: Stores, marker: str | None) -> dict[str, str]:
     """What each is waiting for. A dataset version is finished once it exists, and a silent store is not."""
     waiting = {}
     for place in places:

@@ -4,13 +4,16 @@ import hashlib
 import io
 import json
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from starloom.errors import DamagedError, NotFoundError, StarloomError
 from starloom.spec import locations
 from starloom.spec.manifest import FORMAT, CheckpointRef, Manifest, Part
-from starloom.storage.store import Store
+from starloom.storage.store import TRANSFERS, Store
+from starloom.storage.stores import Stores
 
 if TYPE_CHECKING:
     from starloom.jit import Array
@@ -23,6 +26,7 @@ class Piece:
     group: str
     arrays: "dict[str, Array]"
     keys: tuple[int, int] | None = None
+    floor: int = 0
 
 
 def write_parts(store: Store, manifest_url: str, rank: int, pieces: Iterable[Piece]) -> Iterator[Part]:
@@ -31,7 +35,8 @@ def write_parts(store: Store, manifest_url: str, rank: int, pieces: Iterable[Pie
     for number, piece in enumerate(pieces):
         name, content = f"part-{rank}-{number}.safetensors", save(piece.arrays)
         store.write(locations.join(locations.parent(manifest_url), name), io.BytesIO(content))
-        yield Part(name=name, size=len(content), sha256=_hash(content), group=piece.group, keys=piece.keys)
+        about = {"group": piece.group, "keys": piece.keys, "floor": piece.floor}
+        yield Part(name=name, size=len(content), sha256=_hash(content), **about)
 
 
 def write_manifest(store: Store, url: str, manifest: Manifest) -> CheckpointRef:
@@ -51,11 +56,39 @@ def find_manifest(store: Store, url: str) -> tuple[CheckpointRef, Manifest] | No
 
 
 class Checkpoint:
-    def __init__(self, store: Store, ref: CheckpointRef) -> None:
+    """One manifest and its parts, which for a delta are not all of the state."""
+
+    def __init__(self, stores: Stores, ref: CheckpointRef) -> None:
         self.ref = ref
-        self._store = store
+        self._stores, self._store = stores, stores.at(ref.url)
         self._manifest_bytes = self._read(ref.url, ref.sha256)
         self.manifest = _parse(self._manifest_bytes, ref.url)
+
+    @cached_property
+    def layers(self) -> "list[Checkpoint]":
+        """The whole checkpoint at the bottom, each delta in turn, and this one."""
+        return self.layers_after(None)
+
+    def layers_after(self, held: str | None) -> "list[Checkpoint]":
+        """Those that lead here from the state with this identity, which must be among them."""
+        identities = [None, *(layer.identity for layer in self.ref.layers)]
+        start = identities.index(held)
+        with ThreadPoolExecutor(TRANSFERS) as pool:
+            refs = (CheckpointRef(**dict(layer)) for layer in self.ref.beneath[start:])
+            found = [*pool.map(partial(Checkpoint, self._stores), refs), self][: len(identities) - 1 - start]
+        for layer, previous in zip(found, identities[start:], strict=False):
+            if layer.manifest.follows != previous:
+                raise DamagedError(
+                    f"{layer.ref.url} does not follow the checkpoint that is listed before it."
+                )
+        return found
+
+    def state(self, *groups: str) -> "dict[str, Array]":
+        """The arrays of groups that each layer holds whole."""
+        return {name: a for group in groups for part in self.arrays(group) for name, a in part.items()}
+
+    def floor(self, group: str) -> int:
+        return max((part.floor for part in self.manifest.parts if part.group == group), default=0)
 
     def arrays(self, group: str, keys: tuple[int, int] | None = None) -> "Iterator[dict[str, Array]]":
         """The parts of a group, one at a time. With `keys`, only those that may hold such keys."""
@@ -70,7 +103,7 @@ class Checkpoint:
         return self._read(locations.join(locations.parent(self.ref.url), part.name), part.sha256)
 
     def copy(self, store: Store, folder: str) -> Iterator[Part]:
-        """Copy to another store, the manifest last, yielding each part when it is there."""
+        """Copy a whole checkpoint to another store, the manifest last, yielding each part when it is there."""
         for part in self.manifest.parts:
             store.write(locations.join(folder, part.name), io.BytesIO(self.read(part)))
             yield part

@@ -8,6 +8,7 @@ import pytest
 
 from starloom.errors import ConflictError, ForbiddenError, NotFoundError, SpecError, StarloomError
 from starloom.spec.api import JobRequest, UserOwner
+from starloom.spec.lineage import Interval, Span
 from starloom.spec.loading import load_spec
 from starloom.spec.work import Export, Train
 from tests.support.processes import eventually, starloom, starloom_json
@@ -16,6 +17,7 @@ from tests.support.users import enrol
 
 #: In the dataset's and the drive's file names, and its description. No outsider may ever see it.
 PRIVATE = "merger-plans"
+HOUR = Span(start="2026-01-01T00:00Z", end="2026-01-01T01:00Z")
 
 
 @pytest.fixture(scope="module")
@@ -54,11 +56,20 @@ STATUSES = {
     "POST /jobs/{job_id}/cancel": (404, 403, 404, 403),
     "POST /jobs/{job_id}/release": (404, 403, 404, 403),
     "POST /jobs/{job_id}/claim": (404, 403, 404, 403),
+    "POST /jobs/{job_id}/adopt": (404, 403, 404, 403),
     "POST /snapshots": (404, 403, 404, 404),
     "GET /snapshots/{snapshot_id}": (404, 404, 404, 404),
     "GET /versions": (404, 200, 404, 200),
     "GET /versions/{reference}": (404, 200, 404, 200),
     "POST /versions/{reference}/publish": (404, 403, 404, 200),
+    "POST /versions/{reference}/release": (404, 403, 404, 200),
+    "PUT /models/{name}/pin": (404, 403, 404, 200),
+    "POST /models/{name}/rollback": (404, 403, 404, 409),
+    "PUT /models/{name}/lineage": (404, 403, 404, 200),
+    "GET /models/{name}/lineage": (404, 404, 404, 200),
+    "POST /models/{name}/lineage/skip": (404, 403, 404, 200),
+    "POST /models/{name}/lineage/rebase": (404, 403, 404, 422),
+    "POST /models/{name}/lineage/rebuild": (404, 403, 404, 200),
     "GET /datasets": (200, 200, 200, 200),
     "GET /datasets/{name}/versions": (404, 404, 404, 404),
     "POST /datasets/{name}/versions": (409, 409, 409, 409),
@@ -96,6 +107,10 @@ def walk(news, client, tmp_path, routes=STATUSES, *, exists=True):
         "/jobs": JobRequest(key="new", work=news.work, owner=UserOwner(name="owner")).model_dump_json(),
         "/snapshots": snapshot,
         "/mounts": snapshot,
+        "/models/{name}/rollback": '{"away_from": "clicks@1"}',
+        "/models/{name}/lineage": Interval(origin=HOUR.start, **dict(HOUR)).model_dump_json(),
+        "/models/{name}/lineage/skip": HOUR.model_dump_json(),
+        "/models/{name}/lineage/rebase": '{"version": "clicks@1"}',
         "/datasets/{name}/versions": '{"files": {"a": {"url": "/a", "size": 1, "version": "1"}}}',
         "/spaces/{name}/members/{user}": '{"role": "owner"}',
         "/airflow": '{"url": "", "username": "", "password": ""}',
@@ -103,7 +118,9 @@ def walk(news, client, tmp_path, routes=STATUSES, *, exists=True):
     }
     for route in routes:
         method, path = route.split()
-        subject = {"datasets": dataset, "versions": dataset, "spaces": space}.get(path.split("/")[1], "owner")
+        subject = (dict.fromkeys(("datasets", "versions", "models"), dataset) | {"spaces": space}).get(
+            path.split("/")[1], "owner"
+        )
         names = {
             "name": subject,
             "reference": f"{subject}@1",

@@ -122,7 +122,7 @@ def test_a_checkpoint_of_two_workers_goes_on_with_one_or_three(folder, tmp_path)
     )
     assert manifest.position.epoch == 0
     assert 0 < manifest.position.offset < sum(SIZES)
-    assert np.abs(state_of(early)["table-4/state"]).sum() > 0
+    assert np.abs(state_of(early)["state-4/state"]).sum() > 0
 
     for resumed in (
         run_inline(source(1), tmp_path, resume=[early]),
@@ -131,8 +131,8 @@ def test_a_checkpoint_of_two_workers_goes_on_with_one_or_three(folder, tmp_path)
         assert resumed.samples == whole.samples
         assert_same_state(whole.checkpoint, resumed.checkpoint, 1e-5)
         np.testing.assert_allclose(
-            state_of(resumed.checkpoint)["table-4/state"],
-            state_of(whole.checkpoint)["table-4/state"],
+            state_of(resumed.checkpoint)["state-4/state"],
+            state_of(whole.checkpoint)["state-4/state"],
             rtol=1e-2,
             atol=1e-9,
         )

@@ -140,7 +140,7 @@ def test_early_stopping_cuts_the_rate_then_stops_and_keeps_the_best_epoch(data, 
     assert manifest.position.rate_was_cut
     assert result.epochs < manifest.position.epoch < 20
     assert result.samples == 640 * result.epochs
-    assert state_of(last)["dense/optimizer/adagrad/learning_rate:0"] == pytest.approx(0.005)
+    assert state_of(last)["optimizer/optimizer/adagrad/learning_rate:0"] == pytest.approx(0.005)
     work = Evaluate(model="m@1", samples="samples")
     assert (
         run_inline(source, tmp_path, work, [data[1]], base=result.checkpoint).metrics["auc"]
@@ -168,7 +168,8 @@ def test_dropout_draws_anew_at_each_step_and_on_each_worker():
         {"labels": np.ones((64, 1), "f"), "weights": np.ones(64, "f")},
     )
     losses = [
-        replica.gradients(*batch, 64, step, rank)[1][-1] for step, rank in [(1, 0), (2, 0), (1, 1), (1, 0)]
+        replica.gradients(*batch, (64, 64), step, rank)[1][-1]
+        for step, rank in [(1, 0), (2, 0), (1, 1), (1, 0)]
     ]
     assert len(set(losses)) == 3
     assert losses[0] == losses[3]

@@ -13,6 +13,14 @@ class DataError(StarloomError):
     """The samples cannot be trained on or scored."""
 
 
+class BrokenError(StarloomError):
+    """A partition is too unlike recent ones to be trained on."""
+
+
+class TooLargeError(StarloomError):
+    """A request is past a stated limit."""
+
+
 class DivergedError(StarloomError):
     """The loss or a gradient is no longer a finite number."""
 

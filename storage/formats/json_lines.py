@@ -44,11 +44,15 @@ class JsonLines(LineFormat):
         return cut_lines(content, at_end)
 
     def parse(self, records: Records, columns: Columns) -> pa.RecordBatch:
-        with suppress(*_UNCONVERTIBLE):
-            if (batch := _parse_with_arrow(records, columns)) is not None:
-                return batch
-        rows = [_load(records.record(number)) for number in range(records.count)]
-        return pa.record_batch({name: _column([_at(row, name) for row in rows]) for name in columns.names})
+        return parse(records, columns)
+
+
+def parse(records: Records, columns: Columns) -> pa.RecordBatch:
+    with suppress(*_UNCONVERTIBLE):
+        if (batch := _parse_with_arrow(records, columns)) is not None:
+            return batch
+    rows = [_load(records.record(number)) for number in range(records.count)]
+    return pa.record_batch({name: column_of([value_at(row, name) for row in rows]) for name in columns.names})
 
 
 def _parse_with_arrow(records: Records, columns: Columns) -> pa.RecordBatch | None:
@@ -58,8 +62,10 @@ def _parse_with_arrow(records: Records, columns: Columns) -> pa.RecordBatch | No
     tree: dict[str, Any] = {}
     paths = {}
     for name in columns.names:
-        rows = sample if any(_is_telling(_at(row, name)) for row in sample) else _rows_with(name, records)
-        kind = _column([_at(row, name) for row in rows]).type
+        rows = (
+            sample if any(_is_telling(value_at(row, name)) for row in sample) else _rows_with(name, records)
+        )
+        kind = column_of([value_at(row, name) for row in rows]).type
         if name in columns.numbers:
             kind = _as_floats(kind)
         paths[name] = [name] if any(name in row for row in rows) else name.split(".")
@@ -146,11 +152,11 @@ def _is_deeper(value: Any, most: int) -> bool:
     return most < 0 or any(_is_deeper(each, most - 1) for each in inner)
 
 
-def _at(row: Any, name: str) -> Any:
+def value_at(row: Any, name: str) -> Any:
     if not isinstance(row, dict):
         return None
     outer, dot, inner = name.partition(".")
-    return row[name] if name in row else _at(row.get(outer), inner) if dot else None
+    return row[name] if name in row else value_at(row.get(outer), inner) if dot else None
 
 
 def _dotted(row: dict[str, Any]) -> Iterator[str]:
@@ -158,13 +164,17 @@ def _dotted(row: dict[str, Any]) -> Iterator[str]:
         yield from (f"{key}.{inner}" for inner in _dotted(value)) if isinstance(value, dict) else [key]
 
 
-def _column(values: Sequence[Any]) -> pa.Array:
+def column_of(values: Sequence[Any]) -> pa.Array:
     """In a type that holds every value exactly, which for a mixture is text."""
-    present = [value for value in values if value is not None]
-    if present and all(isinstance(value, list) for value in present):
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds == {list}:
         offsets = np.cumsum([0, *(len(value or ()) for value in values)], dtype=np.int32)
-        return pa.ListArray.from_arrays(offsets, _column([item for value in present for item in value]))
-    kinds = set(map(type, present))
+        return pa.ListArray.from_arrays(
+            offsets, column_of([item for value in values for item in value or ()])
+        )
+    if len(kinds) > 1 and kinds & {list, dict}:
+        # As text, a list would pass for an id in some company and be refused in another.
+        raise BadRecordError("a list holds lists or objects beside single values.")
     if len(kinds) < 2 or kinds == {int, float}:
         for kind in (None, pa.uint64()) if kinds == {int} else (None,):
             with suppress(*_UNCONVERTIBLE):

@@ -81,7 +81,7 @@ def test_real_ratings_are_trained_checkpointed_to_minio_and_published(
     assert version.metrics["auc"] >= 0.76
     assert run.jobs(client, "evaluate")[0].result.metrics["auc"] == pytest.approx(version.metrics["auc"])
     assert version.checkpoint.startswith("s3://checkpoints/")
-    stored = Checkpoint(Stores(s3_server.access).at(version.checkpoint), job.result.checkpoint)
+    stored = Checkpoint(Stores(s3_server.access), job.result.checkpoint)
     for part in stored.manifest.parts:
         assert (dags / f"exported/{dag}/1" / part.name).read_bytes() == stored.read(part)
 

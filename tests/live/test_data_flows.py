@@ -117,7 +117,7 @@ def test_a_job_outlives_a_crash_of_its_samples_server_and_of_cos(
     exported = job.result.checkpoint.model_copy(
         update={"url": f"{places[exported_to].root}/models/{job.model.replace('@', '/')}/manifest.json"}
     )
-    list(Checkpoint(places[exported_to].store, exported).copy(places["cephfs"].store, str(tmp_path)))
+    list(Checkpoint(places[exported_to].stores, exported).copy(places["cephfs"].store, str(tmp_path)))
     assert_same_state(undisturbed.checkpoint, f"{tmp_path}/manifest.json")
 
 

@@ -26,7 +26,7 @@ from starloom.training.order import Order
 from starloom.training.reader import Reader
 from starloom.training.reporter import Reporter
 from starloom.training.source import Source
-from starloom.worker.jobs import Worker
+from starloom.worker.jobs import run_job
 from starloom.worker.launcher import run_here
 from tests.support.samples import spec_for
 
@@ -84,7 +84,7 @@ def assign(source, scratch, work=None, samples=None, **fields):
 
 def run_inline(*arguments, **fields):
     """With one worker in this process, which is quick once TensorFlow is imported."""
-    return Worker(assign(*arguments, **fields), Credentials, Communicator(), silent()).run()
+    return run_job(assign(*arguments, **fields), Credentials, Communicator(), silent())
 
 
 def launch(source, scratch, *arguments, **fields):
@@ -101,13 +101,31 @@ def run_workers(*arguments, **fields):
 
 def state_of(checkpoint):
     """Every array of a checkpoint, however its rows were shared out."""
-    ref, _ = find_manifest(FolderStore(0), getattr(checkpoint, "url", checkpoint))
-    opened, pieces = Checkpoint(FolderStore(0), ref), defaultdict(list)
+    ref = find_manifest(FolderStore(0), checkpoint)[0] if isinstance(checkpoint, str) else checkpoint
+    opened, pieces = Checkpoint(STORES, ref), defaultdict(list)
+    if ref.beneath:
+        return _merged(opened.layers)
     for group in {part.group for part in opened.manifest.parts}:
         for arrays in opened.arrays(group):
             for name, array in arrays.items():
                 pieces[f"{group}/{name}"].append(np.atleast_1d(array))
     return {name: np.concatenate(arrays) for name, arrays in pieces.items()}
+
+
+def _merged(layers):
+    """Applies deltas as docs/checkpoints.md says, without the product's tables."""
+    states = [state_of(layer.ref.model_copy(update={"beneath": []})) for layer in layers]
+    merged = dict(states[-1])
+    for group in {name.split("/")[0] for state in states for name in state if name.endswith("/keys")}:
+        kind, dim = group.split("-")
+        prefixes = (f"{group}/", f"state-{dim}/") if kind == "table" else f"{group}/"
+        names = {name for state in states for name in state if name.startswith(prefixes)}
+        joined = {name: np.concatenate([s[name] for s in reversed(states) if name in s]) for name in names}
+        keys, newest = np.unique(joined[f"{group}/keys"], return_index=True)
+        recency = joined[f"{group}/steps"][newest] << np.uint64(32) | keys & np.uint64(2**32 - 1)
+        kept = newest[recency >= layers[-1].floor(f"table-{dim}")]
+        merged |= {name: array[kept] for name, array in joined.items()}
+    return {name: array for name, array in merged.items() if len(array) or not name.startswith("candidates")}
 
 
 def assert_same_state(first, second, tolerance=0.0):

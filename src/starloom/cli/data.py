@@ -72,18 +72,29 @@ def inspect(
 
 @app.command()
 def stage(
-    spec: Annotated[Path, typer.Argument(help="A YAML file, whose data.train is converted.")],
+    spec: Annotated[Path, typer.Argument(help="A YAML file, whose data.train or stream is converted.")],
     destination: Annotated[str, typer.Argument(help="Gets a new folder of Parquet.")],
+    offsets: Annotated[
+        list[str] | None, typer.Option(help="Of the stream: PARTITION:START-STOP, without STOP. Repeat it.")
+    ] = None,
     workers: Workers = 1,
     detach: Detach = False,
     as_json: AsJson = False,
 ) -> None:
     """Convert samples to Parquet that holds the spec's columns, checking every row."""
     client, loaded = Client(), load_spec(spec).spec
-    if not loaded.data.train:
+    if not (loaded.data.train or loaded.stream):
         raise SpecError("data.train: say where the samples are.")
-    destination = locations.resolve_output(destination, Path())
-    work = Stage(spec=loaded, samples=client.pin(loaded.data.train), destination=destination)
+    ranges = [re.fullmatch(r"([0-9]+):([0-9]+)-([0-9]+)", text.strip()) for text in offsets or []]
+    if len({found[1] for found in ranges if found}) < len(ranges):
+        raise SpecError("--offsets: write each partition once, like 0:1000-2000.")
+    fields = {
+        "spec": loaded,
+        "samples": client.pin(loaded.data.train) if loaded.data.train and not offsets else None,
+        "offsets": {found[1]: (found[2], found[3]) for found in ranges if found} or None,
+        "destination": locations.resolve_output(destination, Path()),
+    }
+    work = validate(Stage, fields, str(spec))
     finish(client, client.start(work, Resources(workers=workers)), as_json=as_json, detach=detach)
 
 

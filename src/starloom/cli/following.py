@@ -27,10 +27,11 @@ def watch(client: Client, job_id: int) -> JobView:
             now = job.progress
             detail = [f"{now.samples_per_second:,.0f}/s"] if now and now.samples_per_second else []
             detail += [f"loss {now.loss:.4f}"] if now and now.loss is not None else []
+            detail += [f"lag {now.lag:,}"] if now and now.lag is not None else []
             bars.update(
                 bar,
                 description=f"Job {job.id}: {now.phase if now else job.state}",
-                total=now.total or 1 if now else 1,
+                total=max(now.total, now.done, 1) if now else 1,
                 completed=now.done if now else 0,
                 detail="  ".join(detail),
             )

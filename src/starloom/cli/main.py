@@ -18,13 +18,15 @@ from starloom.cli import (
     horovod_build,
     jobs,
     models,
+    serve,
     server,
     spaces,
+    streams,
     up,
     users,
 )
 from starloom.cli.following import finish
-from starloom.cli.options import Detach, FormatText, Samples, Workers, format_of
+from starloom.cli.options import Detach, FormatText, Reference, Samples, Workers, format_of
 from starloom.cli.output import AsJson, err
 from starloom.client import Client
 from starloom.errors import StarloomError
@@ -68,7 +70,7 @@ def train(
 
 @app.command()
 def predict(
-    model: models.Reference,
+    model: Reference,
     samples: Samples,
     output: Annotated[str, typer.Option("--output", "-o", help="The Parquet file to write.")],
     keep: Annotated[list[str] | None, typer.Option(help="Columns to copy. Repeat it, or use commas.")] = None,
@@ -98,9 +100,11 @@ def install_horovod() -> None:
 
 app.command()(demo.demo)
 app.command()(up.up)
+app.command()(serve.serve)
 app.command()(doctor.doctor)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(models.app, name="models")
+app.add_typer(streams.app, name="stream")
 app.add_typer(data.app, name="data")
 app.add_typer(datasets.app, name="datasets")
 app.add_typer(drive.app, name="drive")

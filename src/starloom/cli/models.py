@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
+from starloom.cli import lineages
 from starloom.cli.following import finish
-from starloom.cli.options import FormatText, Limit, Samples, Workers, format_of
+from starloom.cli.options import FormatText, Limit, ModelName, Reference, Samples, Workers, format_of
 from starloom.cli.output import AsJson, group, show, show_table
 from starloom.client import Client
 from starloom.errors import NotFoundError
@@ -16,11 +17,9 @@ from starloom.spec.api import VersionView
 from starloom.spec.job import Resources
 from starloom.spec.work import Evaluate, Export
 
-app, by_default = group("List, inspect, evaluate, publish and export model versions.")
+app, by_default = group("List, inspect, evaluate, publish, pin and export model versions, and mend lineages.")
 
-Reference = Annotated[
-    str, typer.Argument(metavar="MODEL", help="NAME@NUMBER, NAME@latest, or NAME for the served one.")
-]
+app.add_typer(lineages.app)
 
 
 @by_default
@@ -71,22 +70,53 @@ def evaluate(
 @app.command()
 def publish(model: Reference, as_json: AsJson = False) -> None:
     """Publish a version, without a gate."""
-    version = Client().publish(model).version
-    show({"model": version.model, "status": _status(version)}, as_json)
+    _show_status(Client().publish(model).version, as_json)
 
 
 @app.command()
-def export(model: Reference, destination: str, as_json: AsJson = False) -> None:
-    """Copy a version's checkpoint to DESTINATION/NAME/NUMBER, checking every hash."""
-    client = Client()
-    finish(
-        client,
-        client.start(Export(model=model, destination=locations.resolve_output(destination, Path()))),
-        as_json=as_json,
-    )
+def pin(model: Reference, as_json: AsJson = False) -> None:
+    """Serve this version, whatever is published later."""
+    _show_status(Client().pin_version(model), as_json)
+
+
+@app.command()
+def rollback(name: ModelName, as_json: AsJson = False) -> None:
+    """Pin the published version before the one that is served."""
+    _show_status(Client().roll_back(name), as_json)
+
+
+@app.command()
+def unpin(name: ModelName, as_json: AsJson = False) -> None:
+    """Serve the published version with the newest data again."""
+    _show_status(Client().unpin(name), as_json)
+
+
+@app.command()
+def export(
+    model: Reference,
+    destination: str,
+    portable: Annotated[
+        bool, typer.Option("--portable", help="As a SavedModel and Parquet tables, for use without Starloom.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a version's whole checkpoint to DESTINATION/NAME/NUMBER, checking every hash."""
+    client, folder = Client(), locations.resolve_output(destination, Path())
+    work = Export(model=model, destination=folder, layout="portable" if portable else "checkpoint")
+    finish(client, client.start(work), as_json=as_json)
+
+
+def _show_status(version: VersionView, as_json: bool) -> None:
+    show({"model": version.model, "status": _status(version)}, as_json)
 
 
 def _status(version: VersionView) -> str:
-    if version.published:
-        return "served" if version.served else "published"
-    return "refused" if version.refusal else "unpublished"
+    states = {
+        "pinned": version.pinned,
+        "served": version.served,
+        "expired": version.checkpoint is None,
+        "published": version.published,
+        "refused": version.refusal,
+    }
+    state = next((name for name, holds in states.items() if holds), "unpublished")
+    return f"{state}, {version.lineage}" if version.lineage in ("stale", "replaced") else state

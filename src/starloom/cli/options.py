@@ -17,6 +17,10 @@ Samples = Annotated[
         metavar="INPUT...", help="Files, folders or globs: here, in a store, a dataset or your drive."
     ),
 ]
+Reference = Annotated[
+    str, typer.Argument(metavar="MODEL", help="NAME@NUMBER, NAME@latest, or NAME for the served one.")
+]
+ModelName = Annotated[str, typer.Argument(metavar="NAME")]
 Workers = Annotated[int, typer.Option(min=1, max=1024, help="How many workers share the work.")]
 Limit = Annotated[int, typer.Option(min=1, max=1000, help="How many of the newest to show.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Start the job and leave it running.")]

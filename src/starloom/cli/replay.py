@@ -9,15 +9,18 @@ from pathlib import Path
 
 from starloom.cli.output import err
 from starloom.client import Client
-from starloom.errors import StarloomError
+from starloom.cluster.environment import job_settings, process_settings
+from starloom.errors import SpecError, StarloomError
 from starloom.home import home
 from starloom.spec import code
 from starloom.spec.access import Access, Credentials
-from starloom.spec.work import Assignment, Export, Predict, Result, Stage
-from starloom.worker.launcher import run_here, worker_environment
+from starloom.spec.work import Assignment, Export, Predict, Result, Stage, Standing
+from starloom.worker.launcher import run_here
 
 
 def replay(client: Client, original: Assignment, *, from_start: bool, debug: bool) -> dict[str, object]:
+    if isinstance(original.work, Standing):
+        raise SpecError("A stream cannot be replayed here. Copy its records with `starloom data stage`.")
     (replays := home() / "replays").mkdir(exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=f"job-{original.job}-", dir=replays))
     work = original.work
@@ -49,19 +52,19 @@ def replay(client: Client, original: Assignment, *, from_start: bool, debug: boo
 
 
 def _run_in_this_process(assignment: Assignment, credentials: Credentials, scratch: Path) -> Result:
-    os.environ.update(worker_environment(assignment))
+    os.environ.update(process_settings() | job_settings(assignment.resources))
     code.unpack(assignment.code, scratch / "code")
     sys.path.insert(0, str(scratch / "code"))
 
     from starloom.training.communicator import Communicator
     from starloom.training.replica import run_eagerly
     from starloom.training.reporter import Reporter, log_to
-    from starloom.worker.jobs import Worker
+    from starloom.worker.jobs import run_job
 
     run_eagerly()
     log_to(sys.stderr)
     try:
-        return Worker(assignment, lambda: credentials, Communicator(), Reporter(0, lambda _: None)).run()
+        return run_job(assignment, lambda: credentials, Communicator(), Reporter(0, lambda _: None))
     except Exception as error:
         if sys.stdin.isatty():
             traceback.print_exc()

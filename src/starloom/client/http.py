@@ -11,6 +11,7 @@ from starloom import errors
 from starloom.client.connection import Connection, path_of
 from starloom.client.datasets import Datasets
 from starloom.client.drive import Drive
+from starloom.client.lineages import Lineages
 from starloom.client.locating import locate
 from starloom.client.users import Users
 from starloom.spec import api, locations
@@ -19,8 +20,10 @@ from starloom.spec.code import bundle
 from starloom.spec.job import Resources
 from starloom.spec.loading import SpecSource, load_spec
 from starloom.spec.people import Role, RoleRequest
+from starloom.spec.release import Release
+from starloom.spec.schema import validate
 from starloom.spec.snapshot import Snapshot
-from starloom.spec.work import Assignment, Train, Work
+from starloom.spec.work import Assignment, Train, TrainStream, Work
 
 _POLL_SECONDS = 0.2
 
@@ -31,6 +34,7 @@ class Client:
         self._connection = connection = Connection(url, token, space)
         self._call = connection.call
         self.drive, self.datasets, self.users = Drive(connection), Datasets(connection), Users(connection)
+        self.lineages = Lineages(connection)
 
     def locate(self, samples: Iterable[str], access: Access | None = None) -> Snapshot:
         """The files at these locations as they are now."""
@@ -64,6 +68,13 @@ class Client:
         validation = self.pin(data.validation) if data.validation else None
         return self.start(
             Train(spec=loaded.spec, samples=self.pin(data.train), validation=validation), code=code
+        )
+
+    def train_stream(self, spec: SpecSource, gate: dict[str, str] | None = None) -> api.JobView:
+        """Train on a spec's `stream` until cancelled. If it has changed, the model's running job is replaced."""
+        loaded = load_spec(spec)
+        return self.start(
+            validate(TrainStream, {"spec": loaded.spec, "gate": gate or {}}, "spec"), code=bundle(loaded)
         )
 
     def start(
@@ -119,6 +130,9 @@ class Client:
     def claim(self, job_id: int) -> api.JobView:
         return self._call(api.JobView, "POST", f"jobs/{job_id}/claim")
 
+    def adopt(self, job_id: int) -> api.JobView:
+        return self._call(api.JobView, "POST", f"jobs/{job_id}/adopt")
+
     def release(self, job_id: int) -> None:
         self._call(object, "POST", f"jobs/{job_id}/release")
 
@@ -136,6 +150,22 @@ class Client:
     ) -> api.Verdict:
         request = api.PublishRequest(gate=gate or {}, evaluation=evaluation)
         return self._call(api.Verdict, "POST", path_of("versions", reference, "publish"), request)
+
+    def release_of(self, reference: str) -> Release:
+        return self._call(Release, "POST", path_of("versions", reference, "release"))
+
+    def pin_version(self, reference: str) -> api.VersionView:
+        """Serve this version, whatever is published later."""
+        request = api.PinRequest(version=(label := self.version(reference).model))
+        return self._call(api.VersionView, "PUT", path_of("models", label.partition("@")[0], "pin"), request)
+
+    def unpin(self, name: str) -> api.VersionView:
+        return self._call(api.VersionView, "PUT", path_of("models", name, "pin"), api.PinRequest())
+
+    def roll_back(self, name: str) -> api.VersionView:
+        """Pin the published version before the one that is served."""
+        request = api.RollbackRequest(away_from=self.version(name).model)
+        return self._call(api.VersionView, "POST", path_of("models", name, "rollback"), request)
 
     def spaces(self) -> list[api.SpaceView]:
         return self._call(list[api.SpaceView], "GET", "spaces")

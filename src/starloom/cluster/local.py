@@ -3,17 +3,14 @@
 import fcntl
 import os
 import signal
-import subprocess
-import sys
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from starloom.cluster.backend import Observation
 from starloom.cluster.planner import Capacity
-from starloom.home import write_private
-from starloom.spec.access import Credentials, environment_without_secrets
+from starloom.cluster.pool import Pool, spawn
+from starloom.spec.access import Credentials
 from starloom.spec.attempt_folder import AttemptFolder
 from starloom.spec.work import STOP_GRACE_SECONDS, Assignment, Failure, Outcome, Progress
 
@@ -26,8 +23,14 @@ _VANISHED = Outcome(
 class LocalBackend:
     """A launcher holds its folder's lock for as long as it lives, so any later server can tell."""
 
-    def __init__(self, root: Path, slots: int) -> None:
+    def __init__(self, root: Path, slots: int, *, warm: bool = True) -> None:
         self._root, self._slots = root, slots
+        self._pool = Pool(root) if warm else None
+
+    def warm_up(self) -> None:
+        """Start the pool now, and not with the first job."""
+        if self._pool:
+            self._pool.warm_up()
 
     def capacity(self) -> Capacity:
         return Capacity(self._slots)
@@ -39,18 +42,10 @@ class LocalBackend:
         folder.prepare(assignment, credentials)
         with (folder.path / "lock").open("w") as lock, folder.log.open("a") as log:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            launcher = subprocess.Popen(
-                [sys.executable, "-P", "-m", "starloom.worker.launcher", str(folder.path)],
-                cwd=folder.path,
-                env=environment_without_secrets(),
-                pass_fds=[lock.fileno()],
-                start_new_session=True,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
-        write_private(folder.path / "pid", str(launcher.pid))
-        threading.Thread(target=launcher.wait, daemon=True).start()
+            if self._pool:
+                self._pool.launch(name, lock, log)
+            else:
+                spawn("launcher", folder.path, lock.fileno(), cwd=folder.path, stdout=log, stderr=log)
 
     def observe(self, name: str) -> Observation:
         folder = self._folder(name)
@@ -72,7 +67,7 @@ class LocalBackend:
             folder.stop.touch()
         elif time.time() - folder.stop.stat().st_mtime > STOP_GRACE_SECONDS + 5:
             with suppress(ProcessLookupError, FileNotFoundError):
-                os.killpg(int((folder.path / "pid").read_text()), signal.SIGKILL)
+                os.killpg(int(folder.pid.read_text()), signal.SIGKILL)
 
     def renew(self, name: str, credentials: Credentials) -> None:
         if _is_alive(folder := self._folder(name)):

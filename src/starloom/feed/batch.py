@@ -33,11 +33,10 @@ class _Lookup:
 
 @dataclass
 class Batch:
-    order: Order
-    #: The global batch's rows in the epoch.
-    span: range
-    #: Those of this worker, which may be none.
+    #: This worker's, which may be none.
     rows: Rows
+    #: The global batch's rows in the epoch.
+    span: range = range(0)
     size: int = 0
     keys: dict[int, routing.Distinct] = field(default_factory=dict)
     lookups: list[_Lookup] = field(default_factory=list)
@@ -77,7 +76,7 @@ class Batch:
 
 
 class Batcher:
-    def __init__(self, spec: Spec, scaler: Scaler, rank: int, workers: int) -> None:
+    def __init__(self, spec: Spec, scaler: Scaler, rank: int = 0, workers: int = 1) -> None:
         self._groups, self._dims = groups_of(spec), dims_of(spec)
         self._scaler, self._rank, self._workers = scaler, rank, workers
 
@@ -85,14 +84,13 @@ class Batcher:
         """The rest of an epoch, prepared in the background."""
         spans = (range(start, min(start + size, order.rows)) for start in range(offset, order.rows, size))
         batches = (
-            self._prepare(
-                Batch(order, span, reader.read(span.start, span.stop, self._rank, self._workers) or {})
-            )
+            self.prepare(reader.read(span.start, span.stop, self._rank, self._workers) or {}, span)
             for span in spans
         )
         return prefetched(batches, depth=max(2, _PREFETCH_ROWS // size))
 
-    def _prepare(self, batch: Batch) -> Batch:
+    def prepare(self, rows: Rows, span: range = range(0)) -> Batch:
+        batch = Batch(rows, span)
         if batch.rows:
             numbers = batch.rows[NUMBERS]
             batch.size = len(numbers)

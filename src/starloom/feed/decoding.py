@@ -110,15 +110,16 @@ def labels_of(columns: Derived, name: str, kind: str, negatives: set[float]) -> 
             values.require(values.fits_float32(labels), labels, expected)
             return labels
         values.require((labels == 0) | (np.abs(labels) == 1), labels, expected)
-        negatives.update(value for value in (0, -1) if (labels == value).any())
-        if len(negatives) > 1 and (labels < 1).any():
-            row = int(labels.argmin())
+        found = {value for value in (0, -1) if (labels == value).any()}
+        if len(negatives | found) > 1:
+            row = int((labels == min(found - negatives)).argmax())
             raise BadValueError(
                 row,
                 f"is {labels[row]:g}, and {-1 - labels[row]:z.0f} in other rows. Say what they mean "
                 "with data.derived or data.filter.",
                 whole_column=True,
             )
+        negatives |= found
     return np.maximum(labels, 0)
 
 

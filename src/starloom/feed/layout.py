@@ -7,6 +7,8 @@ from starloom.spec.features import IdFeature, MultiValuedFeature, SequenceFeatur
 from starloom.spec.job import Spec
 
 NUMBERS, VECTORS = "numbers", "vectors"
+#: The groups of a checkpoint that every layer holds whole.
+DENSE, OPTIMIZER, SCALER = "dense", "optimizer", "scaler"
 
 
 @dataclass(frozen=True)

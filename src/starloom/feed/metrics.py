@@ -13,6 +13,21 @@ def probabilities(logits: Array) -> Array:
     return np.asarray(np.exp(-np.logaddexp(0, -logits)))
 
 
+def correction_of(spec: Spec) -> Array:
+    """Added to the logits: keeping a share of the negatives divided the odds that were learnt by that share."""
+    correction = np.zeros(len(spec.data.label), np.float32)
+    correction[0] = np.log(spec.data.keep_negatives)
+    return correction
+
+
+def scores_of(spec: Spec, logits_BT: Array) -> list[Array]:
+    """What users are given for each label: a probability, or the number itself."""
+    return [
+        probabilities(column) if loss.kind == "binary" else column
+        for column, loss in zip(logits_BT.T, spec.losses.values(), strict=True)
+    ]
+
+
 def measure(
     spec: Spec, team: Communicator, logits_BT: Array, labels_BT: Array, weights: Array, users: Array
 ) -> Metrics:

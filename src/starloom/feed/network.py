@@ -2,7 +2,11 @@
 
 import math
 import pkgutil
-from collections.abc import Mapping
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -13,8 +17,29 @@ from starloom.errors import SpecError
 from starloom.feed.decoding import LABELS, WEIGHTS
 from starloom.feed.inputs import Inputs
 from starloom.feed.models import BUILT_IN
+from starloom.spec import code
 from starloom.spec.job import Spec
 from starloom.training.replica import LossFunction
+
+
+@contextmanager
+def own_code(sources: Mapping[str, str]) -> Iterator[None]:
+    """Import from a version's bundle for a while, though another version's modules have the same names."""
+    tops = {name.partition("/")[0].removesuffix(".py") for name in sources}
+
+    def take_out() -> dict[str, Any]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
+
+    with tempfile.TemporaryDirectory() as folder:
+        code.unpack(sources, Path(folder))
+        others = take_out()
+        sys.path.insert(0, folder)
+        try:
+            yield
+        finally:
+            sys.path.remove(folder)
+            take_out()
+            sys.modules.update(others)
 
 
 def build_model(spec: Spec) -> Any:

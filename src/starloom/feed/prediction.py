@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from starloom.errors import DataError
 from starloom.feed.decoding import Decoder
-from starloom.feed.metrics import probabilities
+from starloom.feed.metrics import scores_of
 from starloom.feed.scorer import Scorer
 from starloom.jit import Array
 from starloom.spec.work import score_columns
@@ -33,10 +33,7 @@ def predict(scorer: Scorer, source: Source, keep: Sequence[str], store: Store, o
     with tempfile.TemporaryFile() as file:
         with pq.ParquetWriter(pa.PythonFile(file, "w"), schema, use_dictionary=list(keep)) as writer:
             for logits in _in_row_groups(batches):
-                scores = [
-                    probabilities(column) if loss.kind == "binary" else column
-                    for column, loss in zip(logits.T, scorer.spec.losses.values(), strict=True)
-                ]
+                scores = scores_of(scorer.spec, logits)
                 writer.write_table(pa.table([*kept.take(len(logits)), *scores], schema=schema))
         file.seek(0)
         store.write(output, file)

@@ -19,8 +19,9 @@ _MEMORY = psutil.virtual_memory().total
 #: Beside its floats, a row has a key, a step and at most four slots of the index.
 OVERHEAD_BYTES = 32
 
-#: What `Frozen.saved` holds for a row that has been written out.
+#: What `Frozen.saved` holds for a row that has been written out, or need not be.
 _WRITTEN = -1
+_STRETCH_ROWS = 2**18
 
 
 def _reserve(rows: int, width: int, dtype: type) -> Array:
@@ -44,6 +45,8 @@ class Rows:
         self._marks = _reserve(capacity, 2, _U)
         self._slots = np.zeros(16, np.uint32)
         self._frozen: Frozen | None = None
+        #: Every row whose recency was below this has been evicted, so this one number tells which.
+        self.floor = 0
 
     @property
     def keys(self) -> Array:
@@ -79,10 +82,32 @@ class Rows:
             self._frozen.preserve(rows)
         _stamp(self._marks, rows, _U(step))
 
-    def restore(self, keys: Array, steps: Array, values: Array) -> None:
-        rows = self.add(keys)
-        self._marks[rows, _STEP] = steps
-        self.values[self.count - len(keys) : self.count] = values
+    def put(self, keys: Array, steps: Array, values: Array, *, are_new: bool = False) -> None:
+        """Set the rows of distinct keys, whether or not they are there."""
+        rows = np.full(len(keys), -1, np.int32) if are_new else self.find(keys)
+        new = np.flatnonzero(rows < 0)
+        rows[new] = self.add(keys[new])
+        _put(self._marks, self.values, rows, steps, values)
+
+    def contents(self, start: int = 0, stop: int | None = None) -> tuple[Array, Array, Array]:
+        """The keys, steps and values of a run of rows, as `put` takes them."""
+        keys, steps = self._marks[: self.count][start:stop].T.copy()
+        return keys, steps, self.values[: self.count][start:stop]
+
+    def make_room(self, more: int) -> None:
+        """Grow the index ahead of need, while another thread may go on finding rows."""
+        if 2 * (self.count + more) > len(self._slots):
+            self._slots = self._new_index(self.count + more)
+
+    def find_recent(self, keys: Array, floor: int) -> Array:
+        """As `find`, but as if the rows below this recency had been evicted."""
+        rows = self.find(keys)
+        if floor > self.floor:
+            _hide_below(self._marks, rows, _U(floor))
+        return rows
+
+    def count_below(self, recency: int) -> int:
+        return _count_below(self._marks[: self.count], _U(recency))
 
     def count_recency(self, prefix: int, shift: int) -> Array:
         """A histogram of 16 bits of recency, from `shift` up, over rows whose higher bits are `prefix`."""
@@ -90,35 +115,40 @@ class Rows:
 
     def evict(self, recency: int) -> None:
         """Drop the rows whose recency is lower than this. Waits until no snapshot is being read."""
-        if not _any_below(self._marks[: self.count], _U(recency)):
+        self.floor = max(self.floor, recency)
+        if not self.count_below(recency):
             return
         if self._frozen:
             self._frozen.released.wait()
         self.count = _compact(self._marks, self.values, self.count, _U(recency))
         self._reindex()
 
-    def freeze(self) -> "Frozen":
-        """The rows as they are now. This costs no time, and a copy only of rows changed later."""
-        self._frozen = Frozen(self._marks[: self.count], self.values[: self.count])
+    def freeze(self, since: int = 0) -> "Frozen":
+        """The rows touched after a step, as they are now. This costs a copy only of rows changed later."""
+        self._frozen = Frozen(self._marks[: self.count], self.values[: self.count], since)
         return self._frozen
 
     def _reindex(self) -> None:
         # The index is rebuilt from the keys, so the old one can go first.
         self._slots = self._slots[:0].copy()
-        self._slots = _reserve(max(16, 1 << (2 * self.count).bit_length()), 1, np.uint32).reshape(-1)
-        _index(self._slots, self._marks, 0, self.count)
+        self._slots = self._new_index(self.count)
+
+    def _new_index(self, room: int) -> Array:
+        slots = _reserve(max(16, 1 << (2 * room).bit_length()), 1, np.uint32).reshape(-1)
+        _index(slots, self._marks, 0, self.count)
+        return slots
 
 
 class Frozen:
     """A copy-on-write snapshot: before a row changes, its old value is set aside."""
 
-    def __init__(self, marks: Array, values: Array) -> None:
-        self._marks, self._values = marks, values
+    def __init__(self, marks: Array, values: Array, since: int) -> None:
+        self._marks, self._values, self._since = marks, values, _U(since)
         count = len(marks)
         self._lock = threading.Lock()
         self.released = threading.Event()
         #: For each row: 0 if unchanged, `_WRITTEN`, or one more than its place in what was set aside.
-        self._saved = np.zeros(count, np.int32)
+        self._saved = _reserve(count, 1, np.int32).reshape(-1)
         self._aside = _reserve(count, 2, _U), _reserve(count, values.shape[1], np.float32)
         self._used = 0
 
@@ -126,7 +156,7 @@ class Frozen:
         with self._lock:
             if not self.released.is_set():
                 self._used = _set_aside(
-                    self._marks, self._values, rows, self._saved, *self._aside, self._used
+                    self._marks, self._values, rows, self._saved, *self._aside, self._used, self._since
                 )
 
     def slices(
@@ -136,8 +166,9 @@ class Frozen:
 
         The rows must all lie in `key_range(share, shares)`.
         """
-        pieces = max(1, -(-(self._values.nbytes + self._marks.nbytes) // most_bytes))
-        order, bounds = _group(self._marks, shares * pieces, share * pieces, pieces)
+        order = self._chosen()
+        pieces = max(1, -(-len(order) * (self._values.strides[0] + self._marks.strides[0]) // most_bytes))
+        order, bounds = _group(self._marks, order, shares * pieces, share * pieces, pieces)
         for piece in range(pieces):
             rows = order[bounds[piece] : bounds[piece + 1]]
             keys = self._marks[rows, _KEY]
@@ -145,6 +176,15 @@ class Frozen:
             with self._lock:
                 steps, values = _read(self._marks, self._values, rows[by_key], self._saved, *self._aside)
             yield key_range(share * pieces + piece, shares * pieces), keys[by_key], steps, values
+
+    def _chosen(self) -> Array:
+        """Found a stretch at a time, so that training never waits long for the lock."""
+        rows, count = np.empty(len(self._marks), np.int32), 0
+        for start in range(0, len(rows), _STRETCH_ROWS):
+            with self._lock:
+                stop = min(start + _STRETCH_ROWS, len(rows))
+                count = _choose(self._marks, self._saved, start, stop, self._since, rows, count)
+        return rows[:count]
 
     def release(self) -> None:
         with self._lock:
@@ -156,6 +196,10 @@ class Frozen:
 def recency_at(step: int) -> int:
     """The lowest recency of a row that was touched at this step."""
     return step << 32
+
+
+def recency_of(keys: Array, steps: Array) -> Array:
+    return np.asarray(steps << _U(32) | keys & _U(0xFFFFFFFF))
 
 
 @inline
@@ -205,11 +249,26 @@ def _count_recency(marks: Array, prefix: np.uint64, shift: np.uint64) -> Array:
 
 
 @kernel
-def _any_below(marks: Array, recency: np.uint64) -> bool:
-    for row in range(len(marks)):  # noqa: SIM110  Numba has no generator expressions
-        if _recency(marks, row) < recency:
-            return True
-    return False
+def _count_below(marks: Array, recency: np.uint64) -> int:
+    count = 0
+    for row in range(len(marks)):
+        count += int(_recency(marks, row) < recency)
+    return count
+
+
+@kernel
+def _hide_below(marks: Array, rows: Array, recency: np.uint64) -> None:
+    for i, row in enumerate(rows):
+        if row >= 0 and _recency(marks, row) < recency:
+            rows[i] = -1
+
+
+@kernel
+def _put(marks: Array, values: Array, rows: Array, steps: Array, source: Array) -> None:
+    for i, row in enumerate(rows):
+        prefetch(values, rows[min(i + AHEAD, len(rows) - 1)])
+        marks[row, _STEP] = steps[i]
+        _copy(source, i, values, row)
 
 
 @kernel
@@ -231,15 +290,38 @@ def _copy(source: Array, row: int, target: Array, to: int) -> None:
 
 @kernel
 def _set_aside(
-    marks: Array, values: Array, rows: Array, saved: Array, aside_marks: Array, aside_values: Array, used: int
+    marks: Array,
+    values: Array,
+    rows: Array,
+    saved: Array,
+    aside_marks: Array,
+    aside_values: Array,
+    used: int,
+    since: np.uint64,
 ) -> int:
-    for row in rows:
+    for i, row in enumerate(rows):
+        prefetch(saved, rows[min(i + AHEAD, len(rows) - 1)])
         if 0 <= row < len(saved) and saved[row] == 0:
+            if marks[row, _STEP] <= since:
+                saved[row] = _WRITTEN
+                continue
             _copy(marks, row, aside_marks, used)
             _copy(values, row, aside_values, used)
             used += 1
             saved[row] = used
     return used
+
+
+@kernel
+def _choose(
+    marks: Array, saved: Array, start: int, stop: int, since: np.uint64, out: Array, count: int
+) -> int:
+    for row in range(start, stop):
+        # A row that was set aside has been stamped since, or had a late enough step before.
+        if marks[_U(row), _STEP] > since and saved[_U(row)] != _WRITTEN:
+            out[_U(count)] = row
+            count += 1
+    return count
 
 
 @kernel
@@ -263,14 +345,14 @@ def _read(
 
 
 @kernel
-def _group(marks: Array, parts: int, first: int, count: int) -> tuple[Array, Array]:
+def _group(marks: Array, rows: Array, parts: int, first: int, count: int) -> tuple[Array, Array]:
     """A counting sort of the rows into shares `first` to `first + count` of `parts`."""
     bounds = np.zeros(count + 1, np.int64)
-    for row in range(len(marks)):
+    for row in rows:
         bounds[np.int64(share_of(marks[row, _KEY], parts)) - first + 1] += 1
     bounds = np.cumsum(bounds)
-    cursors, order = bounds.copy(), np.empty(len(marks), np.int32)
-    for row in range(len(marks)):
+    cursors, order = bounds.copy(), np.empty(len(rows), np.int32)
+    for row in rows:
         part = np.int64(share_of(marks[row, _KEY], parts)) - first
         order[cursors[part]] = row
         cursors[part] += 1

@@ -40,6 +40,12 @@ class Scaler:
             ]
         return cls(knots, scores)
 
+    def extended(self, fresh: "Scaler", places: list[int]) -> "Scaler":
+        """`fresh`, which has more features, with this one's quantiles at these places among them."""
+        knots, scores = fresh._knots.copy(), fresh._scores.copy()
+        knots[places], scores[places] = self._knots, self._scores
+        return Scaler(knots, scores)
+
     def state(self) -> dict[str, Array]:
         counts = np.isfinite(self._knots).sum(axis=1)
         return {"knots": np.nan_to_num(self._knots, posinf=0), "scores": self._scores, "counts": counts}

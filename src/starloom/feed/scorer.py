@@ -9,7 +9,8 @@ import numpy as np
 from starloom.errors import DivergedError
 from starloom.feed.batch import Batch, Batcher
 from starloom.feed.decoding import LABELS, USERS, WEIGHTS, Decoder
-from starloom.feed.metrics import measure
+from starloom.feed.layout import DENSE, SCALER
+from starloom.feed.metrics import correction_of, measure
 from starloom.feed.network import build_model
 from starloom.feed.scaling import Scaler
 from starloom.feed.shards import Shards
@@ -20,11 +21,9 @@ from starloom.storage.checkpoints import Checkpoint
 from starloom.training.communicator import Communicator
 from starloom.training.order import Order
 from starloom.training.reader import Reader
-from starloom.training.replica import Replica
+from starloom.training.replica import Replica, padded
 from starloom.training.reporter import Reporter
 from starloom.training.source import Source
-
-DENSE, SCALER = "dense", "scaler"
 
 _ROWS_PER_WORKER = 4096
 _WINDOW_ROWS = 32_768
@@ -44,9 +43,9 @@ class Scorer:
         """Load a version's weights, and none of its optimizer state."""
         reporter.begin("loading")
         replica, shards = Replica(build_model(spec)), Shards(spec, team, reporter, training=False)
-        replica.load(next(checkpoint.arrays(DENSE)))
+        replica.load(checkpoint.state(DENSE))
         shards.load(checkpoint)
-        return cls(spec, replica, shards, Scaler.from_state(next(checkpoint.arrays(SCALER))), team, reporter)
+        return cls(spec, replica, shards, Scaler.from_state(checkpoint.state(SCALER)), team, reporter)
 
     def logits(
         self, source: Source, decoder: Decoder, phase: str, *, in_order: bool
@@ -55,9 +54,7 @@ class Scorer:
         streams = 1 if in_order else self.team.size
         order = Order(source.sizes, streams, _WINDOW_ROWS * streams, seed=None)
         batcher = Batcher(self.spec, self.scaler, self.team.rank, self.team.size)
-        # Keeping a share of the negatives divided the odds that the model learnt by that share.
-        correction = np.zeros(len(self.spec.data.label), np.float32)
-        correction[0] = np.log(self.spec.data.keep_negatives)
+        correction = correction_of(self.spec)
         self.reporter.begin(phase, source.rows)
         for batch in batcher.batches(
             Reader(source, order, decoder, ahead=True), order, _ROWS_PER_WORKER * self.team.size
@@ -65,7 +62,8 @@ class Scorer:
             vectors = self.shards.read(batch)
             logits = np.empty((0, len(self.spec.data.label)), np.float32)
             if batch.size:
-                logits = self.replica.predict(batch.inputs(vectors)) + correction
+                logits = self.replica.predict(padded(batch.inputs(vectors), _ROWS_PER_WORKER))
+                logits = logits[: batch.size] + correction
             if not np.isfinite(logits).all():
                 files = source.name_files(order.blocks_between(batch.span.start, batch.span.stop))
                 raise DivergedError(f"The model's output is not a finite number for some rows of {files}.")

@@ -25,7 +25,7 @@ from starloom.spec.job import Spec
 from starloom.storage.formats.base import Columns
 from starloom.training.source import BadValueError, Source
 
-_KEPT, _HELD_OUT, _FILTERED, _DOWNSAMPLED = _CLASSES = range(4)
+KEPT, _HELD_OUT, FILTERED, DOWNSAMPLED = _CLASSES = range(4)
 
 
 class Selected(NamedTuple):
@@ -54,7 +54,13 @@ class Selection:
     def columns(self) -> Columns:
         """Those that the choice depends on."""
         names = [*self._filtered_by, *self._split_by, *self.spec.data.label[: self._downsamples]]
+        names = names or self.spec.data.label[: bool(self._held_share)]  # some column must count the rows
         return Columns(self.spec.data.stored_columns(*names))
+
+    @property
+    def is_choosy(self) -> bool:
+        """Whether any good row may be left out or held out."""
+        return bool(self.columns.names)
 
     @property
     def all_columns(self) -> Columns:
@@ -69,10 +75,10 @@ class Selection:
         good = self.without_bad_rows(source)
         dropped = {"max_bad_rows": source.rows - good.rows}
         kept, held_out = good, None
-        if self.columns.names:
+        if self.is_choosy:
             parts = good.divide(replace(self, cut=self._find_cut(good)), len(_CLASSES))
-            kept, held_out = parts[_KEPT], parts[_HELD_OUT] if self._split_by else None
-            dropped |= {"filter": parts[_FILTERED].rows, "keep_negatives": parts[_DOWNSAMPLED].rows}
+            kept, held_out = parts[KEPT], parts[_HELD_OUT] if self._split_by or self._held_share else None
+            dropped |= {"filter": parts[FILTERED].rows, "keep_negatives": parts[DOWNSAMPLED].rows}
         dropped = {key: rows for key, rows in dropped.items() if rows}
         if not kept.rows or (held_out and not held_out.rows):
             fates = dropped | ({"split": held_out.rows} if held_out else {})
@@ -92,14 +98,17 @@ class Selection:
                 self._times(batch)
 
     def __call__(self, batch: pa.RecordBatch, file: int, rows: Array) -> Array:
-        classes = np.full(len(batch), _FILTERED)
+        classes = np.full(len(batch), FILTERED)
         passed = np.flatnonzero(self._passes(batch))
         if not len(passed):
             return classes
         batch = batch.select(self.columns.names).take(passed)
         with _among(passed):
-            classes[passed] = np.where(self._is_sampled(batch, file, rows[passed]), _KEPT, _DOWNSAMPLED)
+            classes[passed] = np.where(self._is_sampled(batch, file, rows[passed]), KEPT, DOWNSAMPLED)
             classes[passed[self._times(batch) >= self.cut]] = _HELD_OUT
+        if share := self._held_share:
+            # With another salt, so that which rows are held out says nothing about which are kept.
+            classes[passed[self._draws(file, rows[passed], salt=1) < share * 2.0**64]] = _HELD_OUT
         return classes
 
     @property
@@ -108,7 +117,12 @@ class Selection:
 
     @property
     def _split_by(self) -> list[str]:
-        return [self.spec.data.split.by] if self.for_training and self.spec.data.split else []
+        split = self.spec.data.split
+        return [split.by] if self.for_training and split and split.by else []
+
+    @property
+    def _held_share(self) -> float | None:
+        return self.spec.data.split.share if self.for_training and self.spec.data.split else None
 
     @property
     def _downsamples(self) -> bool:
@@ -131,14 +145,16 @@ class Selection:
         return times
 
     def _is_sampled(self, batch: pa.RecordBatch, file: int, rows: Array) -> Array:
-        """By the seed and a row's place, so that every epoch, attempt and worker keeps the same ones."""
         if not self._downsamples:
             return np.ones(len(batch), bool)
         data = self.spec.data
         labels = labels_of(Derived(batch, data, data.label[:1]), data.label[0], "binary", set())
+        return np.asarray((labels > 0) | (self._draws(file, rows, salt=0) < data.keep_negatives * 2.0**64))
+
+    def _draws(self, file: int, rows: Array, salt: int) -> Array:
+        """By the seed and a row's place, so that every epoch, attempt and worker chooses the same ones."""
         place = np.full(len(rows), (self.spec.training.seed << 32) + file + 1, np.uint64)
-        draws = crossed(place, keys_of(pa.array(rows), np.uint64(0)))
-        return np.asarray((labels > 0) | (draws < data.keep_negatives * 2.0**64))
+        return crossed(place, keys_of(pa.array(rows), np.uint64(salt)))
 
     def _find_cut(self, source: Source) -> float:
         split = self.spec.data.split

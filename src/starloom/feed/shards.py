@@ -99,16 +99,16 @@ class Shards:
                     routing.scatter_add(parcel[t], places, total)
             table.update(served.rows, total, step, rate_scale)
 
-    def freeze(self, *others: Piece) -> Pieces:
-        """`others`, and then the tables as they are now."""
-        frozen = [table.freeze(self._team.rank, self._team.size) for table in self._tables]
+    def freeze(self, since: int, *others: Piece) -> Pieces:
+        """`others`, and then the rows touched after a step, as they are now."""
+        frozen = [table.freeze(self._team.rank, self._team.size, since) for table in self._tables]
         return _releasing(
             [others, *(pieces for pieces, _ in frozen)], [each for _, held in frozen for each in held]
         )
 
     def load(self, checkpoint: Checkpoint) -> None:
         for table in self._tables:
-            for _ in table.load(checkpoint, self._team.rank, self._team.size):
+            for _ in table.load(checkpoint.layers, self._team.rank, self._team.size):
                 self._reporter.pulse()
 
     def _serve(self, table: Table, keys: list[Array], counts: list[Array], step: int) -> _Served:

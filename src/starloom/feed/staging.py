@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import count, groupby
 
 import pyarrow as pa
@@ -25,16 +26,11 @@ _ROW_GROUP_ROWS = 65_536
 _FILE_ROW_GROUPS = 16
 
 
-def stage(
-    source: Source, selection: Selection, store: Store, folder: str, team: Communicator, reporter: Reporter
+def write_staged(
+    batches: Iterator[pa.RecordBatch], store: Store, folder: str, team: Communicator
 ) -> list[File]:
-    """Each worker converts a run of the blocks. Gives everyone's files, whose rows are in the input's order.
-
-    The columns stay as they are stored, so the same spec filters and derives from them in training.
-    """
-    first, last = (len(source.sizes) * rank // team.size for rank in (team.rank, team.rank + 1))
-    reporter.begin("staging", sum(source.sizes[first:last]))
-    tables = _row_groups(prefetched(_batches(source, range(first, last), selection, reporter), depth=2))
+    """Each worker writes its own batches. Gives everyone's files, by rank."""
+    tables = _row_groups(prefetched(batches, depth=2))
     files: list[dict[str, object]] = []
     numbers = count()
     for (schema, _), run in groupby(tables, lambda table: (table.schema, next(numbers) // _FILE_ROW_GROUPS)):
@@ -48,25 +44,30 @@ def stage(
     return [File(**file) for files in team.gather(files) for file in files]
 
 
-def _batches(
-    source: Source, blocks: range, selection: Selection, reporter: Reporter
+def converted(
+    source: Source, selection: Selection, team: Communicator, reporter: Reporter
 ) -> Iterator[pa.RecordBatch]:
-    columns, done, locale = selection.all_columns, 0, locale_of(selection.spec.data)
-    numbers = columns.numbers - {feature.source for feature in selection.spec.features.vector}
-
-    def convert(batch: pa.RecordBatch) -> pa.RecordBatch:
-        selection.check(batch)
-        return pa.record_batch(
-            {
-                name: _ready(batch[name], locale) if name in numbers else values.plain(batch[name])
-                for name in columns.names
-            }
-        )
-
-    for block in blocks:
-        for batch in source.apply(block, columns, convert):
+    """This worker's run of the blocks, so that the files of all are in the input's order."""
+    first, last = (len(source.sizes) * rank // team.size for rank in (team.rank, team.rank + 1))
+    reporter.begin("staging", sum(source.sizes[first:last]))
+    done = 0
+    for block in range(first, last):
+        for batch in source.apply(block, selection.all_columns, partial(convert, selection)):
             reporter.advance(done := done + len(batch))
             yield batch
+
+
+def convert(selection: Selection, batch: pa.RecordBatch) -> pa.RecordBatch:
+    """The columns stay as they are stored, so the same spec filters and derives from them in training."""
+    selection.check(batch)
+    columns, locale = selection.all_columns, locale_of(selection.spec.data)
+    numbers = columns.numbers - {feature.source for feature in selection.spec.features.vector}
+    return pa.record_batch(
+        {
+            name: _ready(batch[name], locale) if name in numbers else values.plain(batch[name])
+            for name in columns.names
+        }
+    )
 
 
 def _ready(column: pa.Array, locale: values.Locale) -> pa.Array:

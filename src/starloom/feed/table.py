@@ -1,13 +1,15 @@
 """One worker's share of the embeddings of one dim: weights, optimizer state and admission."""
 
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from itertools import product, zip_longest
 
 import numpy as np
 
 from starloom.feed import routing
 from starloom.feed.keys import mix
 from starloom.feed.optimizers import RowOptimizer
-from starloom.feed.rows import Frozen, Rows
+from starloom.feed.rows import Frozen, Rows, recency_of
 from starloom.jit import Array, kernel
 from starloom.storage.checkpoints import Checkpoint, Piece
 
@@ -48,15 +50,19 @@ class Table:
         assert self._optimizer
         self._optimizer.update(self.rows.values, rows, gradients, step, rate_scale)
 
-    def freeze(self, rank: int, workers: int) -> tuple[Iterator[Piece], list[Frozen]]:
-        """The table as it is now, and what to release when that has been read."""
-        rows, candidates = self.rows.freeze(), self.candidates.freeze()
+    def freeze(self, rank: int, workers: int, since: int = 0) -> tuple[Iterator[Piece], list[Frozen]]:
+        """The rows touched after a step, as they are now, and what to release when they have been read."""
+        rows, candidates, floor = self.rows.freeze(since), self.candidates.freeze(since), self.rows.floor
 
         def pieces() -> Iterator[Piece]:
             for span, keys, steps, values in rows.slices(rank, workers, _PART_BYTES):
                 weights, state = (part.copy() for part in np.hsplit(values, [self.dim]))
-                arrays = {"keys": keys, "steps": steps, "weights": weights, "state": state}
-                yield Piece(f"table-{self.dim}", arrays, span)
+                yield Piece(
+                    f"table-{self.dim}", {"keys": keys, "steps": steps, "weights": weights}, span, floor
+                )
+                # Apart, so that a predictor does not even fetch it.
+                if state.shape[1]:
+                    yield Piece(f"state-{self.dim}", {"state": state}, span)
             for span, keys, steps, values in candidates.slices(rank, workers, _PART_BYTES):
                 if len(keys):
                     yield Piece(
@@ -65,17 +71,25 @@ class Table:
 
         return pieces(), [rows, candidates]
 
-    def load(self, checkpoint: Checkpoint, rank: int, workers: int) -> Iterator[None]:
-        """Read this worker's share into an empty table, yielding after each part."""
-        owned = routing.key_range(rank, workers)
-        sources = [(self.rows, "table", ["weights", "state"] if self._optimizer else ["weights"])]
+    def load(self, layers: Sequence[Checkpoint], rank: int, workers: int) -> Iterator[None]:
+        """Read this worker's share of some layers into an empty table, yielding after each part."""
+        owned, dim = routing.key_range(rank, workers), self.dim
+        floor = self.rows.floor = self.candidates.floor = layers[-1].floor(f"table-{dim}")
+        sources = [(self.rows, ["table"], ["weights"])]
         if self._optimizer:
-            sources.append((self.candidates, "candidates", ["counts"]))
-        for rows, group, names in sources:
-            for part in checkpoint.arrays(f"{group}-{self.dim}", owned):
-                mine = (part["keys"] >= owned[0]) & (part["keys"] <= owned[1])
-                values = np.hstack([part[name] for name in names])
-                rows.restore(part["keys"][mine], part["steps"][mine], values[mine])
+            has_state = bool(len(self._first_state))
+            sources = [
+                (self.rows, ["table", "state"], ["weights", "state"][: 1 + has_state]),
+                (self.candidates, ["candidates"], ["counts"]),
+            ]
+        for layer, (rows, groups, names) in product(layers, sources):
+            # Format 1 has no parts for the state, which lies with the weights.
+            for found in zip_longest(*(layer.arrays(f"{group}-{dim}", owned) for group in groups)):
+                part = ChainMap(*filter(None, found))
+                keys, steps = part["keys"], part["steps"]
+                wanted = (keys >= owned[0]) & (keys <= owned[1]) & (recency_of(keys, steps) >= floor)
+                arrays = [keys, steps, np.hstack([part[name] for name in names])]
+                rows.put(*(a[wanted] for a in arrays), are_new=layer is layers[0])
                 yield
 
     def _admit(self, keys: Array, counts: Array, step: int) -> Array:

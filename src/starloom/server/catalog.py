@@ -1,6 +1,8 @@
 """Opening the catalog, and keeping secrets in it."""
 
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,11 +40,19 @@ class Catalog:
         event.listen(self.engine, "connect", _configure_sqlite)
         event.listen(self.engine, "begin", _begin_writing)
         self._sessions = sessionmaker(self.engine, expire_on_commit=False)
+        self._turn = threading.Lock()
         self._migrate()
 
-    def transaction(self) -> AbstractContextManager[Session]:
-        """Transactions run one at a time, so none may wait for a store or for Airflow."""
-        return self._sessions.begin()
+    @contextmanager
+    def transaction(self, then: Callable[[], None] = lambda: None) -> Iterator[Session]:
+        """Transactions run one at a time, so none may wait for a store or for Airflow.
+
+        `then` is called after the commit.
+        """
+        # SQLite would have the others poll for its lock, ever more slowly.
+        with self._turn, self._sessions.begin() as session:
+            yield session
+        then()
 
     def seal(self, secret: BaseModel) -> bytes:
         return self._fernet.encrypt(secret.model_dump_json(context=REVEAL).encode())
@@ -67,10 +77,14 @@ class Catalog:
     def _migrate(self) -> None:
         config = Config()
         config.set_main_option("script_location", "starloom.server:migrations")
-        with self.engine.begin() as connection:
+        with self.engine.connect() as connection:
+            # SQLite alters a table by making it anew, which the rows that refer to it would forbid.
+            connection.connection.cursor().execute("PRAGMA foreign_keys = OFF")
+            connection.detach()
             config.attributes.update(connection=connection, fernet=self._fernet)
             try:
-                command.upgrade(config, "head")
+                with connection.begin():
+                    command.upgrade(config, "head")
             except CommandError as error:
                 raise StarloomError(
                     f"A newer Starloom has used this catalog. Upgrade this one. ({error})"

@@ -16,15 +16,15 @@ from sqlalchemy.orm import Session
 from starloom.cluster.backend import Backend, Observation
 from starloom.cluster.planner import plan
 from starloom.errors import DamagedError, StarloomError, UnavailableError
-from starloom.server import jobs, mounts, retention, snapshots, versions
+from starloom.server import assignments, checkpoints, endings, intervals, jobs, mounts, retention, streams
 from starloom.server.catalog import Catalog
 from starloom.server.people import Caller
-from starloom.server.tables import Attempt, CheckpointRow, Job, now
+from starloom.server.releases import Announcer
+from starloom.server.tables import Attempt, Job, now
 from starloom.spec import locations
 from starloom.spec.access import Credentials
 from starloom.spec.manifest import manifest_path
-from starloom.spec.snapshot import Snapshot
-from starloom.spec.work import Failure, Outcome, Stage, Train
+from starloom.spec.work import Compact, Failure, Outcome, PredictStream, Standing, Train, TrainStream
 from starloom.storage.checkpoints import find_manifest
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,9 @@ class Controller:
     #: When each running job's links are next renewed. A new server renews them at once.
     _renew_at: dict[int, datetime] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self._announcer = Announcer(self.catalog)
+
     def tick(self) -> int:
         """One pass. Gives how many jobs the server has to stay up for."""
         with self.catalog.transaction() as session:
@@ -57,42 +60,52 @@ class Controller:
                 self._tend(job_id)
             except Exception:
                 log.exception("Job %d could not be tended.", job_id)
+        self._announcer.write_pending()
         return len(started) if self.draining else self._admit()
 
     def _admit(self) -> int:
         with self.catalog.transaction() as session:
-            active = {job.id: job for job in jobs.active(session)}
-            queued = [id_ for id_, job in active.items() if job.state == "queued"]
-            decided = plan(self.backend.capacity(), [id_ for id_ in active if id_ not in queued], queued)
-            for job_id, reason in decided.waits.items():
-                active[job_id].waiting_for = reason
-        for job_id in decided.starts:
+            active = jobs.active(session)
+            waits = _hold_back(session, active)
+            ready = [job for job in active if job.state == "queued" and job not in waits]
+            # A stream would hold its slot for good, and would pile up deltas while its compaction waited.
+            starts = [job.id for job in ready if isinstance(job.work, Standing | Compact)]
+            running = [
+                job.id
+                for job in active
+                if job.state in ("starting", "running") and not isinstance(job.work, Standing | Compact)
+            ]
+            decided = plan(
+                self.backend.capacity(), running, [job.id for job in ready if job.id not in starts]
+            )
+            for job in active:
+                if reason := waits.get(job) or decided.waits.get(job.id):
+                    job.waiting_for = reason
+        for job_id in (*starts, *decided.starts):
             self._start(job_id)
         return len(active)
 
     def _start(self, job_id: int) -> None:
         try:
-            credentials, refusal = self._credentials(job_id), None
+            credentials = self._credentials(job_id)
+            # The attempt is recorded first, so that no worker ever runs without the catalog knowing.
+            with self.catalog.transaction() as session:
+                job = jobs.find(session, job_id)
+                if job.state != "queued":
+                    return
+                if isinstance(job.work, TrainStream) and not job.attempts:
+                    streams.bind(session, job)
+                assignment, reads = assignments.assign(session, job, len(job.attempts) + 1)
+                job.attempts.append(attempt := Attempt(job_id=job.id, number=assignment.attempt, reads=reads))
+                job.state, job.waiting_for, name = "starting", None, attempt.name
+                purpose = f"for attempt {attempt.number} of job {job.id} in space {job.space}"
+                mounts.record(session, Caller.named(session, job.user), job.datasets, purpose)
         except StarloomError as error:
-            refusal = error
-        # The attempt is recorded first, so that no worker ever runs without the catalog knowing.
-        with self.catalog.transaction() as session:
-            job = jobs.find(session, job_id)
-            if job.state != "queued":
-                return
-            if refusal:
-                cause: Literal["crash", "input"] = (
-                    "crash" if isinstance(refusal, UnavailableError) else "input"
-                )
-                job.failure = Failure(cause=cause, message=str(refusal))
-                jobs.end(job, "failed")
-                return
-            attempt = Attempt(job_id=job.id, number=len(job.attempts) + 1)
-            job.attempts.append(attempt)
-            job.state, job.waiting_for = "starting", None
-            purpose = f"for attempt {attempt.number} of job {job.id} in space {job.space}"
-            mounts.record(session, Caller.named(session, job.user), job.datasets, purpose)
-            name, assignment = attempt.name, jobs.assignment(session, job, attempt.number)
+            cause: Literal["crash", "input"] = "crash" if isinstance(error, UnavailableError) else "input"
+            with self.catalog.transaction() as session:
+                if (job := jobs.find(session, job_id)).state == "queued":
+                    jobs.fail(job, Failure(cause=cause, message=str(error)))
+            return
         self.backend.start(name, assignment, credentials)
 
     def _credentials(self, job_id: int) -> Credentials:
@@ -100,8 +113,8 @@ class Controller:
         self._renew_at[job_id] = now() + mounts.LINK_LIFETIME / 6
         with self.catalog.transaction() as session:
             job = jobs.find(session, job_id)
-            credentials = jobs.credentials(self.catalog, job)
-            targets = mounts.resolve(session, job.user, jobs.pinned(session, job).values())
+            credentials = assignments.credentials(session, self.catalog, job)
+            targets = mounts.resolve(session, job.user, assignments.pinned(session, job).values())
         return credentials.model_copy(update={"links": mounts.sign(self.catalog, targets)})
 
     def _renew_links(self, job_id: int, name: str) -> None:
@@ -127,7 +140,9 @@ class Controller:
             self._renew_at.pop(job_id, None)
         elif not job.failure:
             self._renew_links(job_id, name)
-        if isinstance(job.work, Train) and (outcome or _written(seen) > attempt.manifests):
+        if isinstance(job.work, Train | TrainStream | Compact) and (
+            outcome or _written(seen) > attempt.manifests
+        ):
             try:
                 self._accept_manifests(job, attempt, folder)
                 self._silent_since.pop(job_id, None)
@@ -142,61 +157,56 @@ class Controller:
             job = jobs.find(session, job_id)
             if outcome:
                 self._silent_since.pop(job_id, None)
-                self._conclude(session, job, outcome, _written(seen))
+                endings.conclude(session, job, outcome, _written(seen))
+                log.info("Job %d is %s after attempt %d.", job.id, job.state, attempt.number)
             elif seen.progress:
                 job.state = "running"
+                if isinstance(job.work, PredictStream) and seen.progress.model:
+                    # It has loaded its model. Once it has scored, its group's offsets count as a checkpoint.
+                    job.attempts[-1].reads, job.attempts[-1].manifests = [], int(seen.progress.done > 0)
 
     def _accept_manifests(self, job: Job, attempt: Attempt, folder: str) -> None:
         store = self.catalog.open_store(job.store)
         for number in count(attempt.manifests + 1):
-            row = CheckpointRow(path=manifest_path(attempt.number, number), sha256="")
+            path = manifest_path(attempt.number, number)
             try:
-                found = find_manifest(store, locations.join(folder, row.path))
-                if found is None:
+                if (found := find_manifest(store, locations.join(folder, path))) is None:
                     return
-                ref, manifest = found
-                row.sha256, row.best_path = ref.sha256, ref.best(manifest.position).path
+                with self.catalog.transaction() as session:
+                    current = jobs.find(session, job.id)
+                    row = checkpoints.accept(session, current, *found)
+                    current.attempts[-1].manifests, current.attempts[-1].reads = number, []
+                    if isinstance(job.work, TrainStream) and streams.revise(
+                        session, current, row, found[1].position
+                    ):
+                        retention.expire_versions(
+                            session, job.space, job.subject, job.work.spec.checkpoints.keep_versions
+                        )
             except DamagedError as error:
                 log.warning("Job %d: %s", job.id, error)
-                row.expired = now()
-            with self.catalog.transaction() as session:
-                current = jobs.find(session, job.id)
-                current.attempts[-1].manifests = number
-                current.checkpoints.append(row)
-                retention.expire(current)
+                with self.catalog.transaction() as session:
+                    current = jobs.find(session, job.id)
+                    current.attempts[-1].manifests = number
+                    checkpoints.abandon(session, current, path)
+                if isinstance(job.work, TrainStream):
+                    # Its later deltas build on this one, so it must go back to the one before.
+                    self.backend.stop(attempt.name)
 
-    def _conclude(self, session: Session, job: Job, outcome: Outcome, written: int) -> None:
-        attempt, result, failure = job.attempts[-1], outcome.result, outcome.failure
-        if isinstance(job.work, Train):
-            # Workers may have left parts of two more checkpoints than they said they had committed.
-            for number in range(attempt.manifests + 1, max(attempt.manifests, written) + 3):
-                job.checkpoints.append(
-                    CheckpointRow(path=manifest_path(attempt.number, number), sha256="", expired=now())
-                )
-            accepted = [job.ref(row.path, row.sha256) for row in job.checkpoints if not row.expired]
-            if result and result.checkpoint not in accepted:
-                failure = Failure(
-                    cause="crash", message="The last checkpoint is not in the store as it was written."
-                )
-        attempt.ended, attempt.failure = now(), failure
-        if job.failure:
-            jobs.end(job, "cancelled")
-        elif failure is None:
-            if isinstance(job.work, Stage) and result and isinstance(result.snapshot, Snapshot):
-                staged = snapshots.add(session, job.space, job.user, result.snapshot.files, job.datasets)
-                result = result.model_copy(update={"snapshot": staged})
-            job.result = result
-            if isinstance(job.work, Train) and result and result.checkpoint:
-                versions.create(session, job, job.work, result.checkpoint)
-            jobs.end(job, "succeeded")
-        elif failure.cause == "stopped" or (
-            failure.cause == "crash" and _crashes(job) <= job.resources.restarts
-        ):
-            job.state = "queued"
+
+def _hold_back(session: Session, active: list[Job]) -> dict[Job, str]:
+    """Why each queued job must wait for another, whatever room there is."""
+    waits = {}
+    for job, verdict in intervals.hold_back(session, active).items():
+        if isinstance(verdict, Failure):
+            jobs.fail(job, verdict)
         else:
-            job.failure = failure
-            jobs.end(job, "failed")
-        log.info("Job %d is %s after attempt %d.", job.id, job.state, attempt.number)
+            waits[job] = verdict
+    for job in active:
+        if job.state == "queued" and isinstance(job.work, Standing):
+            for rival in streams.rivals(job, active):
+                if rival.id < job.id:
+                    waits[job] = f"It waits for job {rival.id} to save its place and stop."
+    return waits
 
 
 def _written(seen: Observation) -> int:
@@ -206,13 +216,3 @@ def _written(seen: Observation) -> int:
 def _is_final(outcome: Outcome) -> bool:
     """Whether the job ends here whatever checkpoints it has."""
     return outcome.failure is not None and not outcome.failure.is_transient
-
-
-def _crashes(job: Job) -> int:
-    """How often it has crashed since it last made a checkpoint."""
-    crashes = 0
-    for attempt in reversed(job.attempts):
-        crashes += attempt.failure is not None and attempt.failure.cause == "crash"
-        if attempt.manifests:
-            break
-    return crashes

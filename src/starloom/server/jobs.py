@@ -1,18 +1,15 @@
-"""Jobs in the catalog: finding, stopping and describing them, and what their workers are told."""
+"""Jobs in the catalog: finding, stopping and describing them."""
 
 from sqlalchemy import select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, object_session
 
 from starloom.cluster.backend import Backend
 from starloom.errors import NotFoundError
-from starloom.server import datasets, retention
-from starloom.server.catalog import Catalog
+from starloom.server import datasets, streams, versions
 from starloom.server.people import Caller
-from starloom.server.tables import Airflow, Dataset, Job, SnapshotRow, now
-from starloom.spec.access import Access, Credentials
-from starloom.spec.api import ACTIVE_STATES, AttemptView, JobState, JobView, LogPage, TaskOwner
-from starloom.spec.snapshot import Snapshot
-from starloom.spec.work import Assignment, Failure, Stage, Train, snapshot_ids
+from starloom.server.tables import Airflow, Dataset, Job, now
+from starloom.spec.api import ACTIVE_STATES, AttemptView, JobState, JobView, LogPage, UserOwner
+from starloom.spec.work import Failure, OwnSpec
 
 WITHHELD = "may quote rows of a dataset or a drive, so it is shown only to those who may read them."
 
@@ -36,36 +33,15 @@ def stop(job: Job, why: Failure) -> None:
 
 
 def end(job: Job, state: JobState) -> None:
-    job.state, job.ended, job.sealed_access, job.waiting_for = state, now(), None, None
-    retention.expire(job)
+    job.state, job.ended, job.sealed_access, job.waiting_for, job.gap = state, now(), None, None, None
+    if job.kind == "train_stream" and (session := object_session(job)):
+        streams.close(session, job)
 
 
-def assignment(session: Session, job: Job, attempt: int) -> Assignment:
-    return Assignment(
-        job=job.id,
-        attempt=attempt,
-        work=job.work,
-        spec=job.spec,
-        resources=job.resources,
-        code=job.origin.code,
-        snapshots=pinned(session, job),
-        folder=job.folder,
-        base=job.base.version.checkpoint if job.base and job.base.version else None,
-        resume=[job.ref(row.path, row.sha256) for row in reversed(job.checkpoints) if not row.expired],
-    )
-
-
-def pinned(session: Session, job: Job) -> dict[str, Snapshot]:
-    return {id_: session.get_one(SnapshotRow, id_).content for id_ in snapshot_ids(job.work)}
-
-
-def credentials(catalog: Catalog, job: Job) -> Credentials:
-    """Without links, which are signed outside a transaction."""
-    stores = [job.store, *([job.base.store] if job.base else [])]
-    return Credentials(
-        user=catalog.unseal(Access, job.sealed_access),
-        stores={store.url: catalog.unseal(Access, store.sealed_access) for store in stores},
-    )
+def fail(job: Job, why: Failure) -> None:
+    """For a job that has no workers."""
+    job.failure = why
+    end(job, "failed")
 
 
 def may_see_words(session: Session, caller: Caller, job: Job) -> bool:
@@ -89,11 +65,14 @@ def view(session: Session, caller: Caller, job: Job, backend: Backend) -> JobVie
         space=job.space,
         user=job.user,
         kind=job.work.kind,
-        subject=job.work.spec.name if isinstance(job.work, Train | Stage) else job.work.model,
+        subject=job.subject if isinstance(job.work, OwnSpec) else job.work.model,
         owner=job.owner,
-        owner_is_watched=isinstance(job.owner, TaskOwner) and bool(session.get(Airflow, job.owner.airflow)),
+        owner_is_watched=not isinstance(job.owner, UserOwner)
+        and bool(session.get(Airflow, job.owner.airflow)),
         state=job.state,
         reason=f"Stopping: {job.failure.message}" if has_workers and job.failure else job.waiting_for,
+        gap=job.gap,
+        replaces=job.replaces,
         workers=job.resources.workers,
         created=job.created,
         ended=job.ended,
@@ -104,7 +83,7 @@ def view(session: Session, caller: Caller, job: Job, backend: Backend) -> JobVie
         progress=backend.observe(job.attempts[-1].name).progress if has_workers else None,
         result=job.result,
         failure=None if job.is_active else shown(job.failure),
-        model=job.version.label if job.version else None,
+        model=version.label if (version := versions.made_by(session, job)) else None,
     )
 
 

@@ -18,13 +18,14 @@ from pydantic import Field, SecretStr
 from starloom.cluster.local import LocalBackend
 from starloom.errors import StarloomError
 from starloom.home import SERVER_FILE, SERVER_LOCK, home, write_private
-from starloom.server import retention
+from starloom.listening import listen
+from starloom.server import compaction, retention
 from starloom.server.app import create_app
 from starloom.server.catalog import Catalog
 from starloom.server.controller import Controller
 from starloom.server.owners import OwnerWatch
 from starloom.server.people import Caller, holder_of
-from starloom.server.routes import datasets, drives, jobs, models, spaces, users
+from starloom.server.routes import datasets, drives, jobs, lineages, models, spaces, users
 from starloom.spec.access import IDENTITY_VARIABLES, REVEAL
 from starloom.spec.api import LocalServer
 from starloom.spec.people import ADMIN
@@ -32,13 +33,14 @@ from starloom.spec.schema import Record, Seconds, from_variables
 
 log = logging.getLogger(__name__)
 
-_BUSY_TICK_SECONDS, _IDLE_TICK_SECONDS, _CHORE_SECONDS = 0.2, 1.0, 3.0
+_BUSY_TICK_SECONDS, _IDLE_TICK_SECONDS, _CHORE_SECONDS = 0.1, 1.0, 3.0
 
 
 class Settings(Record):
     max_jobs: int = Field(default=2, ge=1)
     idle_exit: Seconds = 600.0
     delete_after: Seconds = 60.0
+    warm_pool: bool = True
 
 
 class Server:
@@ -46,7 +48,10 @@ class Server:
         self._settings, self._exit_when_idle = settings, exit_when_idle
         self._home = home()
         self._catalog = Catalog(self._home)
-        self._controller = Controller(self._catalog, LocalBackend(self._home / "attempts", settings.max_jobs))
+        backend = LocalBackend(self._home / "attempts", settings.max_jobs, warm=settings.warm_pool)
+        if not exit_when_idle:  # one that a command started may never be given a job
+            backend.warm_up()
+        self._controller = Controller(self._catalog, backend)
         self._wake = threading.Event()
         self._last_needed = time.monotonic()
 
@@ -54,7 +59,9 @@ class Server:
         catalog = self._catalog
         routers = [
             jobs.routes(catalog, self._controller.backend, self._wake.set),
-            *(module.routes(catalog) for module in (models, datasets, drives, spaces, users)),
+            lineages.routes(catalog, self._controller.backend, self._wake.set),
+            models.routes(catalog, self._wake.set),
+            *(module.routes(catalog) for module in (datasets, drives, spaces, users)),
         ]
         http = uvicorn.Server(
             uvicorn.Config(create_app(routers, partial(self._identify, token)), log_level="warning")
@@ -63,6 +70,7 @@ class Server:
         serving.start()
         _repeat(OwnerWatch(catalog).check)
         _repeat(lambda: retention.sweep(catalog, timedelta(seconds=self._settings.delete_after)))
+        _repeat(self._compact)
         self._control()
         http.should_exit = True
         serving.join(5)
@@ -70,6 +78,10 @@ class Server:
     def drain(self) -> None:
         """Have running jobs save their place and queue again, and then exit."""
         self._controller.draining = True
+
+    def _compact(self) -> None:
+        with self._catalog.transaction() as session:
+            compaction.submit_due(session)
 
     def _identify(self, own_token: str, given: str) -> Caller | None:
         with self._catalog.transaction() as session:
@@ -133,8 +145,8 @@ def serve(host: str = "127.0.0.1", port: int = 0, *, exit_when_idle: bool = Fals
             server = Server(settings, exit_when_idle=exit_when_idle)
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: server.drain())
-            with _listen(host, port) as listener:
-                url = f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{listener.getsockname()[1]}"
+            listener, url = listen(host, port)
+            with listener:
                 address = LocalServer(url=url, token=SecretStr(token), pid=os.getpid())
                 write_private(address_file, address.model_dump_json(context=REVEAL))
                 log.info("Listening at %s. The token is in %s.", url, address_file)
@@ -144,16 +156,6 @@ def serve(host: str = "127.0.0.1", port: int = 0, *, exit_when_idle: bool = Fals
         raise StarloomError(
             f"A server is already running for {home()}. End it with `starloom server stop`."
         ) from None
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server((host, port))
-    except OSError as error:
-        raise StarloomError(f"The server cannot listen at {host}:{port}: {error.strerror}.") from None
-    # Accepted connections inherit this. Without it, each answer waits 40 ms for a delayed ACK.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
 
 
 if __name__ == "__main__":

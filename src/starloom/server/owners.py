@@ -1,4 +1,4 @@
-"""Cancelling jobs whose task is gone. Only a definite answer counts: silence never cancels."""
+"""Cancelling jobs whose task is gone, or whose DAG is paused. Only a definite answer counts: silence never cancels."""
 
 import logging
 from datetime import timedelta
@@ -9,7 +9,7 @@ import httpx
 from starloom.server import jobs
 from starloom.server.catalog import Catalog
 from starloom.server.tables import Airflow, now
-from starloom.spec.api import AirflowLogin, TaskOwner
+from starloom.spec.api import AirflowLogin, DagOwner, TaskOwner, UserOwner
 from starloom.spec.locations import is_loopback
 from starloom.spec.work import Failure
 
@@ -33,15 +33,27 @@ class AirflowApi:
         token = self._http.post("auth/token", json=credentials).raise_for_status().json()["access_token"]
         self._http.headers["Authorization"] = f"Bearer {token}"
 
-    def why_gone(self, owner: TaskOwner) -> str | None:
-        """Why this task no longer wants its job, or None if it does. Raises if that is not known."""
-        dag, run, task = (quote(part, safe="") for part in (owner.dag_id, owner.run_id, owner.task_id))
-        path = f"api/v2/dags/{dag}/dagRuns/{run}/taskInstances/{task}"
-        path += f"/{owner.map_index}" if owner.map_index >= 0 else ""
+    def why_gone(self, owner: TaskOwner | DagOwner) -> str | None:
+        """Why this task or DAG no longer wants its job, or None if it does. Raises if that is not known."""
+        return self._why_task_gone(owner) if isinstance(owner, TaskOwner) else self._why_dag_gone(owner)
+
+    def _get(self, path: str) -> httpx.Response:
         answer = self._http.get(path)
         if answer.status_code in (401, 403):
             self.log_in()
             answer = self._http.get(path)
+        return answer
+
+    def _why_dag_gone(self, owner: DagOwner) -> str | None:
+        answer = self._get(f"api/v2/dags/{quote(owner.dag_id, safe='')}")
+        if answer.status_code == 404 and owner.dag_id in answer.json()["detail"]:
+            return "Its DAG was deleted."
+        return "Its DAG is paused." if answer.raise_for_status().json()["is_paused"] else None
+
+    def _why_task_gone(self, owner: TaskOwner) -> str | None:
+        dag, run, task = (quote(part, safe="") for part in (owner.dag_id, owner.run_id, owner.task_id))
+        path = f"api/v2/dags/{dag}/dagRuns/{run}/taskInstances/{task}"
+        answer = self._get(path + (f"/{owner.map_index}" if owner.map_index >= 0 else ""))
         # A proxy in front of an Airflow that is down may answer 404 too, but not in these words.
         if answer.status_code == 404 and "Task Instance with dag_id" in answer.text:
             return "Its task was deleted."
@@ -62,7 +74,7 @@ class OwnerWatch:
         questions = []
         with self._catalog.transaction() as session:
             for job in jobs.active(session):
-                if not isinstance(job.owner, TaskOwner) or job.failure:
+                if isinstance(job.owner, UserOwner) or job.failure:
                     continue
                 if airflow := session.get(Airflow, job.owner.airflow):
                     questions.append((job.id, job.owner, airflow.sealed_login))

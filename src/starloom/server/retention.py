@@ -3,47 +3,99 @@
 import logging
 from datetime import timedelta
 
-from sqlalchemy import inspect, select
+from sqlalchemy import delete, select, update
+from sqlalchemy.orm import Session
 
 from starloom.errors import StarloomError
+from starloom.server import streams, versions
 from starloom.server.catalog import Catalog
-from starloom.server.tables import Base, Blob, CheckpointRow, Job, StoreColumns, now
+from starloom.server.lineage import Lineage
+from starloom.server.tables import Attempt, Blob, CheckpointRow, Job, Link, StoreColumns, Version, now
 from starloom.spec import locations
+from starloom.spec.api import ACTIVE_STATES
+from starloom.spec.work import Compact
 
 log = logging.getLogger(__name__)
 
+_DELETED_AT_ONCE = 500
 
-def expire(job: Job) -> None:
-    """Mark what a job no longer needs: all but its version or, without one, its last few."""
-    live = [row for row in job.checkpoints if not row.expired]
-    if job.version:
-        needed: set[str | None] = {job.version.path}
-    else:
-        needed = {path for row in live[-job.spec.checkpoints.keep :] for path in (row.path, row.best_path)}
-    for row in live:
-        if row.path not in needed:
-            row.expired = now()
+
+def expire_versions(session: Session, space: str, name: str, keep: int) -> None:
+    """Take the checkpoints from a model's older online versions. Their records stay."""
+    online = versions.newest(space, name).where(
+        Version.origin != "offline", Version.checkpoint_id.is_not(None)
+    )
+    if not (old := session.scalars(online.offset(keep)).all()):
+        return
+    lineage = Lineage(session, space, name)
+    latest = session.scalars(lineage.links().order_by(Link.end.desc()).limit(keep)).all()
+    stale = session.scalars(lineage.links().filter_by(stale=True)).all()
+    busy = session.scalars(select(Job).where(Job.state.in_(ACTIVE_STATES))).all()
+    # What the next interval, a rebuild, and the jobs that are still waiting would start from.
+    starts = [link.end for link in latest[:1]]
+    starts += [job.interval.start for job in busy if job.interval and job.subject == name]
+    heirs = [heir for heir in map(lineage.heir, starts) if heir]
+    heirs += [heir for link in stale if link.start and (heir := lineage.heir(link.start)) and not heir.stale]
+    needed = {
+        *(link.version for link in (*latest, *heirs)),
+        # A stream goes on from its own checkpoints, once it has some.
+        *(job.base for job in busy if job.kind != "train_stream" or not versions.made_by(session, job)),
+        *session.scalars(versions.published(space, name).limit(2)),  # so that there is one to roll back to
+        versions.served(session, space, name),
+        streams.last_version(session, space, name),
+    }
+    for version in set(old) - needed:
+        version.checkpoint_id = None
+
+
+def expire_checkpoints(session: Session) -> None:
+    """Mark all that no version, resumable job or loading attempt needs, itself or beneath it."""
+    row = CheckpointRow
+    live = session.execute(select(row.id, row.base_id, row.identity, row.held).filter_by(expired=None)).all()
+    bases = {id_: base_id for id_, base_id, _, _ in live}
+    held = {identity for _, _, identity, is_held in live if is_held}
+    wanted = [
+        *(id_ for id_, _, identity, _ in live if identity in held),  # with what compaction made of them
+        *session.scalars(select(Version.checkpoint_id).where(Version.checkpoint_id.is_not(None))),
+    ]
+    compacting = select(Job.work).filter_by(kind="compact").where(Job.state.in_(ACTIVE_STATES))
+    wanted += [work.checkpoint for work in session.scalars(compacting) if isinstance(work, Compact)]
+    unreached = set(bases)
+    for id_ in wanted:
+        while id_ in unreached:
+            unreached.remove(id_)
+            id_ = bases[id_]
+    # These list every layer as it was when the attempt began.
+    unreached.difference_update(*session.scalars(select(Attempt.reads).filter_by(ended=None)))
+    if unreached:
+        session.execute(update(row), [{"id": id_, "expired": now()} for id_ in unreached])
 
 
 def sweep(catalog: Catalog, grace: timedelta) -> None:
-    """Delete what expired longer ago than `grace`, which a replay that is loading it may need."""
-    due: list[tuple[Base, StoreColumns, str]] = []
+    """Delete what expired longer ago than `grace`, which a predictor or a replay may still be loading."""
     with catalog.transaction() as session:
-        rows = session.scalars(select(CheckpointRow).where(CheckpointRow.expired < now() - grace))
-        due += [
-            (row, row.job.store, locations.parent(locations.join(row.job.folder, row.path))) for row in rows
+        expire_checkpoints(session)
+        due = select(CheckpointRow).where(CheckpointRow.expired < now() - grace)
+        folders = [(row.id, row.job.store, locations.parent(row.url)) for row in session.scalars(due)]
+        blobs = [
+            (blob.name, blob.store, blob.file.url)
+            for blob in session.scalars(select(Blob).where(Blob.expired < now() - grace))
         ]
-        blobs = session.scalars(select(Blob).where(Blob.expired < now() - grace))
-        due += [(blob, blob.store, blob.file.url) for blob in blobs]
-    failing = set()
-    for expired, store, url in due:
-        if store.url in failing:
-            continue
+    failing: set[str] = set()
+
+    def remove(store: StoreColumns, url: str) -> bool:
         try:
-            catalog.open_store(store).remove(url)
+            if store.url not in failing:
+                catalog.open_store(store).remove(url)
         except StarloomError as error:
             log.warning("What has expired will be deleted later: %s", error)
             failing.add(store.url)
-            continue
-        with catalog.transaction() as session:
-            session.delete(session.get_one(type(expired), inspect(expired).identity))
+        return store.url not in failing
+
+    for column, found in ((CheckpointRow.id, folders), (Blob.name, blobs)):
+        for start in range(0, len(found), _DELETED_AT_ONCE):
+            removed = [
+                key for key, store, url in found[start : start + _DELETED_AT_ONCE] if remove(store, url)
+            ]
+            with catalog.transaction() as session:
+                session.execute(delete(column.class_).where(column.in_(removed)))

@@ -5,22 +5,43 @@ from pathlib import Path
 
 from sqlalchemy.orm import Session
 
-from starloom.errors import ConflictError, NotFoundError, SpecError
-from starloom.server import jobs, mounts, snapshots, stores, versions
+from starloom.errors import ConflictError, ForbiddenError, NotFoundError, SpecError
+from starloom.server import intervals, jobs, mounts, snapshots, stores, streams, versions
 from starloom.server.catalog import Catalog
+from starloom.server.lineage import Lineage
 from starloom.server.people import Caller
-from starloom.server.tables import Job, SnapshotRow, Space, Version
+from starloom.server.tables import Job, Link, SnapshotRow, Space, Version
 from starloom.spec import locations
-from starloom.spec.api import JobRequest, TaskOwner, UserOwner
+from starloom.spec.access import Access
+from starloom.spec.api import DagOwner, JobRequest, Owner, TaskOwner, UserOwner
+from starloom.spec.gate import Gate, check_interval_spec
 from starloom.spec.job import Resources
+from starloom.spec.lineage import Interval
 from starloom.spec.people import ADMIN
-from starloom.spec.work import Failure, Predict, Stage, Train, Work, output_of, score_columns, snapshot_ids
+from starloom.spec.work import (
+    Compact,
+    Failure,
+    OwnSpec,
+    Predict,
+    PredictStream,
+    Stage,
+    Standing,
+    Train,
+    TrainStream,
+    Work,
+    outputs_of,
+    score_columns,
+    snapshot_ids,
+    subscription_of,
+)
+
+_SOON = 1e-3
 
 
 def submit(session: Session, catalog: Catalog, caller: Caller, space: str, request: JobRequest) -> Job:
     job = session.query(Job).filter_by(key=request.key).one_or_none()
     if job is None:
-        job = _create(session, caller, space, request)
+        job = _create(session, catalog, caller, space, request)
     elif (job.user, job.space) != (caller.name, space):
         raise ConflictError(
             "Another user's or another space's job has this key. Clear the task to start a new one."
@@ -28,13 +49,60 @@ def submit(session: Session, catalog: Catalog, caller: Caller, space: str, reque
     elif _is_retry_after_mishap(job, request):
         job.state, job.failure, job.ended = "queued", None, None
     if job.is_active:
-        job.owner, job.deadline, job.released = request.owner, request.deadline, None
-        if isinstance(request.owner, UserOwner) and caller.name != ADMIN:
-            job.owner = UserOwner(name=caller.name)
+        job.owner, job.deadline, job.released = _owner(caller, request), request.deadline, None
         job.sealed_access = catalog.seal(request.access)
     session.add(job)
     session.flush()
     return job
+
+
+def rebuild(
+    session: Session, catalog: Catalog, caller: Caller, lineage: Lineage, access: Access
+) -> list[Job]:
+    """Train each stale interval again on the files that it saw. Gives the jobs that do so, in order."""
+    underway = {
+        job.interval.end: job
+        for job in jobs.active(session)
+        if job.interval and not job.failure and (job.space, job.subject) == (lineage.space, lineage.name)
+    }
+    found: list[Job] = []
+    for link in session.scalars(lineage.links().filter_by(stale=True).order_by(Link.end)).all():
+        if link.end in underway:
+            found.append(underway[link.end])
+            continue
+        assert link.version
+        assert link.start
+        old, heir = link.version.job, lineage.heir(link.start)
+        assert isinstance(old.work, Train)
+        assert old.interval
+        # A rerun may have added features, which those after it must then have too.
+        before = found[-1] if found and heir and heir.stale else heir and heir.version and heir.version.job
+        model = before if before and len(before.spec.features.all) > len(old.spec.features.all) else old
+        spec = old.spec.model_copy(
+            update={
+                "features": model.spec.features,
+                "data": old.spec.data.model_copy(
+                    update={"derived": old.spec.data.derived | model.spec.data.derived}
+                ),
+            }
+        )
+        # If one of them fails, the rest have nothing to wait for.
+        interval = old.interval.model_copy(update={"base": None, "patience": _SOON})
+        request = JobRequest(
+            key=f"rebuild-{secrets.token_hex(8)}",
+            work=old.work.model_copy(update={"spec": spec, "interval": interval}),
+            owner=UserOwner(name=caller.name),
+            resources=old.resources,
+            code=model.code,
+            access=access,
+        )
+        found.append(submit(session, catalog, caller, lineage.space, request))
+    return found
+
+
+def _owner(caller: Caller, request: JobRequest) -> Owner:
+    is_named = isinstance(request.owner, UserOwner) and caller.name != ADMIN
+    return UserOwner(name=caller.name) if is_named else request.owner
 
 
 def _is_retry_after_mishap(job: Job, request: JobRequest) -> bool:
@@ -49,68 +117,125 @@ def _is_retry_after_mishap(job: Job, request: JobRequest) -> bool:
     )
 
 
-def _create(session: Session, caller: Caller, space: str, request: JobRequest) -> Job:
+def _create(session: Session, catalog: Catalog, caller: Caller, space: str, request: JobRequest) -> Job:
+    if isinstance(request.work, Compact):
+        raise ForbiddenError("Only the server starts a compaction.")
+    if isinstance(request.owner, TaskOwner if isinstance(request.work, Standing) else DagOwner):
+        raise SpecError("owner: a stream belongs to a DAG or a user, and any other job to a task or a user.")
+    if subscription_of(request.work) and "bootstrap.servers" not in request.access.kafka.reveal():
+        raise SpecError("No Kafka cluster is named. Give `kafka_conn_id`, or set KAFKA_BOOTSTRAP_SERVERS.")
     pinned = [snapshots.find(session, space, caller.name, id_) for id_ in snapshot_ids(request.work)]
     mounts.resolve(session, caller.name, pinned)
-    named = [file.url for snapshot in pinned for file in snapshot.files]
-    if output := output_of(request.work):
+    for output in outputs_of(request.work):
         locations.resolve_output(output, Path("/"))
-        named.append(output)
-    stores.refuse_reserved(session, caller, named)
-    work, base = _pin_base(session, space, request.work)
+    named = [file.url for snapshot in pinned for file in snapshot.files]
+    stores.refuse_reserved(
+        session, caller, [*named, *outputs_of(request.work), *request.access.kafka.files()]
+    )
     if isinstance(request.owner, TaskOwner):
-        for other in jobs.active(session):
-            is_callers = (other.user, other.space) == (caller.name, space)
-            if (
-                is_callers
-                and isinstance(other.owner, TaskOwner)
-                and other.owner.instance == request.owner.instance
-            ):
-                jobs.stop(other, Failure(cause="cancel", message="Its task was cleared, and has a new job."))
-    return Job(
+        _stop_cleared(session, caller, space, request.owner)
+    work, base = _pin_base(session, space, request.work)
+    job = Job(
         key=request.key,
-        uid=secrets.token_hex(4),
         state="queued",
         space=space,
         user=caller.name,
+        owner=_owner(caller, request),
         reads_drive=any(snapshot.is_from_drive for snapshot in pinned),
         datasets=sorted({label for snapshot in pinned for label in snapshot.datasets}),
         store=session.get_one(Space, space).store,
-        base_id=base.job_id if base else None,
+        base=base,
+        kind=work.kind,
+        subject=work.spec.name if isinstance(work, OwnSpec) else work.model.partition("@")[0],
         work=work,
-        resources=request.resources or (work.spec.resources if isinstance(work, Train) else Resources()),
+        resources=request.resources
+        or (work.spec.resources if isinstance(work, Train | TrainStream) else Resources()),
         code=request.code,
     )
+    if job.interval:
+        lineage = Lineage(session, space, job.subject)
+        if _rebase_if_newer(lineage, job.interval, job):
+            rebuild(session, catalog, caller, lineage, request.access)
+        intervals.check(lineage, job.interval, job.spec, jobs.active(session))
+    return _take_over(session, catalog, job, request.access) if isinstance(work, Standing) else job
+
+
+def _stop_cleared(session: Session, caller: Caller, space: str, owner: TaskOwner) -> None:
+    for other in jobs.active(session):
+        is_callers = (other.user, other.space) == (caller.name, space)
+        if is_callers and isinstance(other.owner, TaskOwner) and other.owner.instance == owner.instance:
+            jobs.stop(other, Failure(cause="cancel", message="Its task was cleared, and has a new job."))
+
+
+def _rebase_if_newer(lineage: Lineage, interval: Interval, job: Job) -> bool:
+    lineage.open(interval)
+    latest = lineage.base_before()
+    if interval.base is None or latest is None:
+        return False
+    base, end = lineage.find_base(interval.base, interval.base_end)
+    if end <= latest.end:
+        return False
+    job.spec.check_continues(base.job.spec, base.label)
+    lineage.rebase(base, end)
+    return True
+
+
+def _take_over(session: Session, catalog: Catalog, job: Job, access: Access) -> Job:
+    """The job that already does just this, or else the new one, which starts when that has stopped."""
+    for rival in streams.rivals(job, jobs.active(session)):
+        if rival.failure:
+            continue
+        streams.check_own(job, rival)
+        is_same = (rival.work, rival.resources, rival.code) == (job.work, job.resources, job.code)
+        if is_same and catalog.unseal(Access, rival.sealed_access) == access:
+            return rival
+        if isinstance(job.work, TrainStream) and job.spec.training.parent in (
+            None,
+            rival.spec.training.parent,
+        ):
+            job.spec.check_continues(rival.spec, f"of job {rival.id}")
+        jobs.stop(
+            rival,
+            Failure(cause="cancel", message="Its spec or its connections changed, and a new job takes over."),
+        )
+    job.replaces = last.id if (last := streams.predecessor(session, job)) else None
+    return job
 
 
 def _pin_base(session: Session, space: str, work: Work) -> tuple[Work, Version | None]:
     """Replace a name that may move, such as "news-ctr", with the version that it means now."""
-    if isinstance(work, Stage):
+    if isinstance(work, Stage | Compact):
         return work, None
-    if not isinstance(work, Train):
-        base = versions.find(session, space, work.model)
-        if isinstance(work, Predict):
-            if any(
-                file.url == work.output for file in session.get_one(SnapshotRow, work.samples).content.files
-            ):
-                raise SpecError(
-                    f"output: {work.output} is one of the input files. Write the scores to another."
-                )
-            columns = [*work.keep, *score_columns(base.job.spec)]
-            if twice := {name for name in columns if columns.count(name) > 1}:
-                raise SpecError(f'keep: the output would have two columns named "{min(twice)}".')
-        return work.model_copy(update={"model": base.label}), base
+    if isinstance(work, TrainStream):
+        Gate(work.gate).check_metrics(work.spec)
+        streams.find_parent(session, space, work.spec)
+        return work, None
+    if isinstance(work, Train):
+        return _pin_parent(session, space, work)
+    base = versions.find(session, space, work.model)
+    if isinstance(work, PredictStream) and "@" not in work.model:
+        return work, None
+    if isinstance(work, Predict):
+        if any(file.url == work.output for file in session.get_one(SnapshotRow, work.samples).content.files):
+            raise SpecError(f"output: {work.output} is one of the input files. Write the scores to another.")
+        columns = [*work.keep, *score_columns(base.job.spec)]
+        if twice := {name for name in columns if columns.count(name) > 1}:
+            raise SpecError(f'keep: the output would have two columns named "{min(twice)}".')
+    return work.model_copy(update={"model": base.label}), versions.use(base)
+
+
+def _pin_parent(session: Session, space: str, work: Train) -> tuple[Train, Version | None]:
     spec = work.spec
     spec.check_validation(work.validation is not None)
+    if work.interval:
+        check_interval_spec(spec, work.interval.gate, is_validated=work.validation is not None)
+        return work.model_copy(update={"data_end": work.interval.end}), None
     if spec.training.parent is None:
         return work, None
     try:
-        base = versions.find(session, space, spec.training.parent)
+        base = versions.use(versions.find(session, space, spec.training.parent))
     except NotFoundError as error:
         raise SpecError(f"training.parent: {error}") from None
-    inherited = base.job.spec.structure()
-    for key, value in spec.structure().items():
-        if value != inherited[key]:
-            raise SpecError(f"{key}: this differs from the parent {base.label}, whose weights would not fit.")
+    spec.check_continues(base.job.spec, base.label)
     training = spec.training.model_copy(update={"parent": base.label})
     return work.model_copy(update={"spec": spec.model_copy(update={"training": training})}), base

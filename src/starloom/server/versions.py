@@ -1,40 +1,58 @@
 """Model versions: making, finding, judging and describing them."""
 
 import re
-from collections.abc import Iterator
+import time
+from datetime import datetime
+from typing import Any, Literal
 
-from sqlalchemy import Select, func, select
+from sqlalchemy import Select, func, select, update
 from sqlalchemy.orm import Session
 
 from starloom.errors import ConflictError, NotFoundError
-from starloom.server.tables import Job, Version, now
+from starloom.server.tables import CheckpointRow, Job, Link, Serving, Version, now
 from starloom.spec.api import PublishRequest, UserOwner, Verdict, VersionView
 from starloom.spec.gate import Gate
-from starloom.spec.manifest import CheckpointRef
 from starloom.spec.schema import suggest
 from starloom.spec.work import Evaluate, Train
 
 
-def create(session: Session, job: Job, work: Train, checkpoint: CheckpointRef) -> None:
-    name = work.spec.name
-    last = session.scalar(_of(job.space, name).with_only_columns(func.max(Version.number))) or 0
-    job.version = Version(
+def create(
+    session: Session, job: Job, parent: Version | None, as_of: datetime | None, **fields: Any
+) -> Version:
+    last = session.scalar(of(job.space, job.subject).with_only_columns(func.max(Version.number))) or 0
+    version = Version(
+        job=job,
         space=job.space,
-        name=name,
+        name=job.subject,
         number=last + 1,
-        path=checkpoint.path,
-        sha256=checkpoint.sha256,
-        as_of=work.data_end or now(),
+        parent=parent,
+        datasets=sorted({*job.datasets, *(parent.datasets if parent else ())}),
+        as_of=as_of or now(),
+        **fields,
     )
+    session.add(version)
+    announce(session, job.space, job.subject)
+    session.flush()
+    return version
+
+
+def made_by(session: Session, job: Job) -> Version | None:
+    """The latest, if it made several."""
+    return session.scalar(select(Version).filter_by(job_id=job.id).order_by(Version.id.desc()).limit(1))
+
+
+def use(version: Version) -> Version:
+    """Call before anything is built on a version or pinned to it. From then on it never changes."""
+    if version.checkpoint_id is None:
+        raise ConflictError(f"{version.label} has expired (checkpoints.keep_versions).")
+    version.is_open = False
+    return version
 
 
 def find(session: Session, space: str, reference: str) -> Version:
-    """`name@3`, `name@latest`, or `name` for the served version.
-
-    A model that is only trained by hand need not be published: its bare name is its latest version.
-    """
+    """`name@3`, `name@latest`, or `name` for the served version."""
     name, at, wanted = reference.partition("@")
-    latest = session.scalar(_of(space, name).order_by(Version.number.desc()).limit(1))
+    latest = session.scalar(newest(space, name).limit(1))
     if latest is None:
         names = list(session.scalars(select(Version.name).filter_by(space=space).distinct()))
         raise NotFoundError(
@@ -44,72 +62,105 @@ def find(session: Session, space: str, reference: str) -> Version:
         return latest
     if at:
         number = int(wanted) if re.fullmatch(r"[0-9]{1,9}", wanted) else 0
-        if found := session.scalar(_of(space, name).where(Version.number == number)):
+        if found := session.scalar(of(space, name).where(Version.number == number)):
             return found
         raise NotFoundError(f'There is no version "{reference}". The latest is {latest.label}.')
-    if found := served(session, space, name):
+    if found := by_bare_name(session, space, name):
         return found
-    if isinstance(latest.job.owner, UserOwner) and latest.refusal is None:
-        return latest
     raise NotFoundError(f'No version of "{name}" is published. Name one, such as {latest.label}.')
 
 
+def by_bare_name(session: Session, space: str, name: str) -> Version | None:
+    """A model that is only trained by hand need not be published: its bare name is its latest version."""
+    if found := served(session, space, name):
+        return found
+    latest = session.scalar(newest(space, name).limit(1))
+    is_by_hand = latest and latest.origin == "offline" and isinstance(latest.job.owner, UserOwner)
+    return latest if latest and is_by_hand and latest.refusal is None else None
+
+
 def served(session: Session, space: str, name: str) -> Version | None:
-    """The published version with the newest data, so that a backfill never turns serving back."""
-    published = _of(space, name).where(Version.published.is_not(None))
-    return session.scalar(published.order_by(Version.as_of.desc(), Version.number.desc()).limit(1))
+    """The pinned version, or the published one with the newest data, so a backfill never turns serving back."""
+    serving = session.get(Serving, (space, name))
+    return serving.pin if serving and serving.pin else session.scalar(published(space, name).limit(1))
+
+
+def published(space: str, name: str) -> Select[Version]:
+    """Those that can be served, the newest data first."""
+    found = of(space, name).where(Version.published.is_not(None), Version.checkpoint_id.is_not(None))
+    return found.order_by(Version.as_of.desc(), Version.number.desc())
+
+
+def announce(session: Session, space: str, name: str | None = None) -> None:
+    """Have the model's release, or all of the space's, written again for predictors."""
+    # By the clock too, so that numbers go on rising after a catalog is restored from a backup.
+    number = func.max(Serving.number + 1, time.time_ns() // 1_000_000)
+    wanted = update(Serving).filter_by(space=space, **({"name": name} if name else {}))
+    session.execute(wanted.values(number=number), execution_options={"synchronize_session": "fetch"})
+
+
+def judge(session: Session, version: Version, objections: list[str]) -> None:
+    """What is published stays so."""
+    if version.published is None:
+        version.refusal = "; ".join(objections) or None
+        version.published = None if objections else now()
+        announce(session, version.space, version.name)
 
 
 def publish(session: Session, version: Version, request: PublishRequest) -> Verdict:
-    gate = Gate(request.gate)
-    judged = version.job
+    gate, metrics = Gate(request.gate), use(version).metrics
     if request.evaluation is not None:
         evaluation = session.get(Job, request.evaluation)
         if not (
             evaluation
             and isinstance(evaluation.work, Evaluate)
-            and evaluation.base is judged
+            and evaluation.base is version
             and evaluation.result
         ):
             raise ConflictError(f"Job {request.evaluation} is not a finished evaluation of {version.label}.")
-        judged = evaluation
-    assert judged.result
-    gate.check_metrics(judged.spec)
-    objections = gate.objections(judged.result.metrics)
-    if version.published is None:
-        version.refusal = "; ".join(objections) or None
-        version.published = None if objections else now()
-    return Verdict(version=view(session, version), metrics=judged.result.metrics, objections=objections)
+        metrics = evaluation.result.metrics
+    gate.check_metrics(version.job.spec)
+    judge(session, version, objections := gate.objections(metrics))
+    return Verdict(version=view(session, version), metrics=metrics, objections=objections)
 
 
 def view(session: Session, version: Version) -> VersionView:
-    job = version.job
-    assert isinstance(job.work, Train)
-    assert job.result
+    job, serving = version.job, session.get(Serving, (version.space, version.name))
+    work = job.work if isinstance(job.work, Train) else None
     return VersionView(
         model=version.label,
         job=job.id,
-        parent=job.work.spec.training.parent,
-        spec=job.work.spec,
-        train=job.work.samples,
-        validation=job.work.validation,
-        datasets=sorted(set(_datasets_behind(job))),
-        samples=job.result.samples,
-        metrics=job.result.metrics,
-        checkpoint=version.checkpoint.url,
-        created=job.ended,
-        data_end=job.work.data_end,
+        parent=version.parent and version.parent.label,
+        spec=job.spec,
+        train=work and work.samples,
+        validation=work and work.validation,
+        offsets=version.offsets,
+        datasets=sorted(version.datasets),
+        samples=version.samples,
+        metrics=version.metrics,
+        checkpoint=version.checkpoint_id and session.get_one(CheckpointRow, version.checkpoint_id).url,
+        revision=version.revision,
+        created=version.created,
+        data_start=job.interval and job.interval.start,
+        data_end=work.data_end if work else version.as_of,
         published=version.published,
         refusal=version.refusal,
         served=served(session, version.space, version.name) is version,
+        pinned=serving is not None and serving.pin is version,
+        lineage=_standing(session, version),
     )
 
 
-def _datasets_behind(job: Job | None) -> Iterator[str]:
-    while job:
-        yield from job.datasets
-        job = job.base
+def _standing(session: Session, version: Version) -> Literal["current", "stale", "replaced"] | None:
+    if version.origin != "interval":
+        return None
+    link = session.get(Link, (version.space, version.name, version.as_of))
+    return "replaced" if not link or link.version is not version else "stale" if link.stale else "current"
 
 
-def _of(space: str, name: str) -> Select[Version]:
+def newest(space: str, name: str) -> Select[Version]:
+    return of(space, name).order_by(Version.number.desc())
+
+
+def of(space: str, name: str) -> Select[Version]:
     return select(Version).where(Version.space == space, Version.name == name)

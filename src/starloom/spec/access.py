@@ -1,6 +1,8 @@
 """Credentials for stores. They travel beside a job, never inside its spec."""
 
+import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Self
 
@@ -27,7 +29,16 @@ _COS_VARIABLES = {
     "region": ("COS_REGION", "TENCENTCLOUD_REGION"),
 }
 _HDFS_USER = "HADOOP_USER_NAME"
-IDENTITY_VARIABLES = {_HDFS_USER}.union(*_S3_VARIABLES.values(), *_COS_VARIABLES.values())
+_KAFKA_VARIABLES = {
+    setting: "KAFKA_" + setting.upper().replace(".", "_")
+    for setting in (
+        *("bootstrap.servers", "security.protocol", "sasl.mechanism", "sasl.username", "sasl.password"),
+        *("ssl.ca.location", "ssl.certificate.location", "ssl.key.location", "ssl.key.password"),
+    )
+}
+IDENTITY_VARIABLES = {_HDFS_USER}.union(
+    *_S3_VARIABLES.values(), *_COS_VARIABLES.values(), _KAFKA_VARIABLES.values()
+)
 
 #: Pass as `context=` to a dump to get the secrets themselves, and not asterisks.
 REVEAL = {"reveal": True}
@@ -82,12 +93,41 @@ class HdfsAccess(Record):
         )
 
 
+class KafkaAccess(Confidential):
+    """librdkafka's settings for reaching and logging in to a cluster. How topics are read is not among them."""
+
+    #: As JSON, because any of them may be a secret.
+    settings: SecretStr | None = None
+
+    @classmethod
+    def of(cls, given: Mapping[str, object]) -> Self:
+        kept = {
+            name: str(value).lower() if isinstance(value, bool) else str(value)
+            for name, value in sorted(given.items())
+            if value not in (None, "")
+            and name.startswith(
+                ("bootstrap.", "security.", "sasl.", "ssl.", "enable.ssl.", "client.", "broker.")
+            )
+        }
+        return cls(settings=SecretStr(json.dumps(kept)) if kept else None)
+
+    def files(self) -> list[str]:
+        """The paths of the certificates and keys that workers will open."""
+        return [
+            value for name, value in self.reveal().items() if name.endswith(".location") and value != "probe"
+        ]
+
+    def reveal(self) -> dict[str, str]:
+        return dict(json.loads(self.settings.get_secret_value())) if self.settings else {}
+
+
 class Access(Record):
     """One party's credentials, by the scheme that they open."""
 
     s3: S3Access = S3Access()
     cos: S3Access = S3Access()
     hdfs: HdfsAccess = HdfsAccess()
+    kafka: KafkaAccess = KafkaAccess()
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -95,6 +135,7 @@ class Access(Record):
             s3=S3Access.from_variables(_S3_VARIABLES),
             cos=S3Access.from_variables(_COS_VARIABLES),
             hdfs=HdfsAccess.from_environment(),
+            kafka=KafkaAccess.of({name: os.environ.get(var) for name, var in _KAFKA_VARIABLES.items()}),
         )
 
     def only(self, *schemes: str) -> Self:
@@ -119,11 +160,14 @@ class Credentials(Record):
         for access in (self.user, *self.stores.values()):
             for keys in (access.s3, access.cos):
                 yield from (s.get_secret_value() for s in (keys.secret_key, keys.session_token) if s)
+        for name, value in self.user.kafka.reveal().items():
+            if re.search(r"password|secret|passphrase|key\.pem|oauthbearer\.config", name):
+                yield value
 
 
 def environment_without_secrets() -> dict[str, str]:
     """For a process that outlives its caller, and must not lend one user's keys to the next."""
-    private = IDENTITY_VARIABLES | {"STARLOOM_TOKEN"}
+    private = IDENTITY_VARIABLES | {"STARLOOM_TOKEN", "STARLOOM_SERVE_TOKEN"}
     return {
         name: value
         for name, value in os.environ.items()

@@ -9,8 +9,10 @@ from pydantic import AfterValidator, Field, SecretStr
 from starloom.spec.access import Access, Confidential
 from starloom.spec.gate import Metrics
 from starloom.spec.job import Resources, Spec
+from starloom.spec.lineage import Gap
 from starloom.spec.people import Role
 from starloom.spec.schema import Moment, Record, Section
+from starloom.spec.stream import Offsets
 from starloom.spec.work import Failure, Progress, Result, Work
 
 DEFAULT_SPACE = "default"
@@ -47,7 +49,19 @@ class TaskOwner(Section):
         return f"{self.dag_id}.{self.task_id} ({self.run_id})"
 
 
-Owner = Annotated[UserOwner | TaskOwner, Field(discriminator="kind")]
+class DagOwner(Section):
+    """A stream job outlives each run, and lasts until its DAG is paused."""
+
+    kind: Literal["dag"] = "dag"
+    airflow: str
+    dag_id: str
+    task_id: str
+
+    def __str__(self) -> str:
+        return f"{self.dag_id}.{self.task_id}"
+
+
+Owner = Annotated[UserOwner | TaskOwner | DagOwner, Field(discriminator="kind")]
 
 
 def _check_bundle_path(path: str) -> str:
@@ -88,8 +102,12 @@ class JobView(Record):
     #: Whether the server can ask Airflow about the owning task.
     owner_is_watched: bool
     state: JobState
-    #: Why it is waiting, or being stopped.
+    #: Why it is waiting, being stopped, or not publishing.
     reason: str | None
+    #: Set while it waits for a parent that nothing is making.
+    gap: Gap | None = None
+    #: Of a stream job: the one that it took over from.
+    replaces: int | None = None
     workers: int
     created: datetime
     ended: datetime | None
@@ -97,7 +115,7 @@ class JobView(Record):
     progress: Progress | None
     result: Result | None
     failure: Failure | None
-    #: The version that it made.
+    #: The version that it made, or the latest of several.
     model: str | None
 
     @property
@@ -113,7 +131,7 @@ class JobView(Record):
     def summary(self) -> dict[str, object]:
         """What a command prints and an operator returns when the job has succeeded."""
         result = self.result or Result()
-        fields = result.model_dump(exclude={"checkpoint"}, exclude_none=True)
+        fields = result.model_dump(exclude={"checkpoint", "profile"}, exclude_none=True)
         return {"job": self.id, "model": self.model or self.subject, "attempts": len(self.attempts)} | fields
 
 
@@ -130,19 +148,28 @@ class VersionView(Record):
     parent: str | None
     spec: Spec
     #: Snapshot ids of what it was trained and validated on.
-    train: str
+    train: str | None
     validation: str | None
+    #: Of a stream: where each partition goes on after it.
+    offsets: Offsets | None
     #: The dataset versions that it and its ancestors saw, such as "clicks@3".
     datasets: list[str]
     samples: int
     metrics: Metrics
-    checkpoint: str
+    #: Its manifest. None once it has expired.
+    checkpoint: str | None
+    #: Rises while a stream adds to it.
+    revision: int
     created: datetime
+    data_start: datetime | None
     data_end: datetime | None
     published: datetime | None
     #: Why its gate refused it.
     refusal: str | None
     served: bool
+    pinned: bool
+    #: Of an interval's version. "stale" if one before it has changed, "replaced" if a rerun took its place.
+    lineage: Literal["current", "stale", "replaced"] | None
 
 
 class PublishRequest(Section):
@@ -156,6 +183,20 @@ class Verdict(Record):
     metrics: Metrics
     #: Empty if the version passed.
     objections: list[str]
+
+
+class PinRequest(Section):
+    #: None serves the newest published version again.
+    version: str | None = None
+
+
+class RebuildRequest(Section):
+    access: Access = Access()
+
+
+class RollbackRequest(Section):
+    #: The version that the caller saw served, so that a request that is repeated goes back only once.
+    away_from: str
 
 
 class StoreRequest(Section):

@@ -41,6 +41,11 @@ class AttemptFolder:
         return self.path / "log"
 
     @property
+    def pid(self) -> Path:
+        """Of the launcher, which leads the process group of its workers."""
+        return self.path / "pid"
+
+    @property
     def progress(self) -> Path:
         return self.path / "progress.json"
 

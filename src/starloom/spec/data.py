@@ -55,16 +55,19 @@ class Format(Section):
 
 
 class Split(Section):
-    """The latest rows are held out for validation."""
+    """The latest rows, or a share of all, are held out for validation."""
 
-    by: str
+    by: str | None = None
     at: datetime | None = None
     last: Seconds | None = None
+    share: float | None = Field(default=None, gt=0, lt=1)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.at is None) == (self.last is None):
-            raise ValueError("give either `at`, a time, or `last`, such as 1d.")
+        if [self.at, self.last, self.share].count(None) != 2:
+            raise ValueError("give either `at`, a time, or `last`, such as 1d, or `share`, such as 0.05.")
+        if (self.by is None) == (self.share is None):
+            raise ValueError("`at` and `last` need `by`, the column of times, and `share` takes none.")
         return self
 
 

@@ -8,7 +8,9 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from starloom.errors import SpecError
 from starloom.spec.data import Data
 from starloom.spec.features import Dimension, Features, IdFeature
+from starloom.spec.lineage import Checks
 from starloom.spec.schema import Bytes, Name, Seconds, Section, suggest
+from starloom.spec.stream import Stream
 
 BUILT_IN_MODELS = ("lr", "deepfm", "dcn_v2", "dlrm", "din")
 
@@ -90,6 +92,8 @@ class Training(Section):
 class Checkpoints(Section):
     every: Seconds = 60.0
     keep: int = Field(default=3, ge=2)
+    keep_versions: int = Field(default=48, ge=2)
+    compact_after: int | None = Field(default=None, ge=1, le=10_000)
 
 
 class Resources(Section):
@@ -109,6 +113,8 @@ class Spec(Section):
     training: Training = Training()
     checkpoints: Checkpoints = Checkpoints()
     resources: Resources = Resources()
+    checks: Checks = Checks()
+    stream: Stream | None = None
 
     @property
     def losses(self) -> dict[str, Loss]:
@@ -168,16 +174,39 @@ class Spec(Section):
         if self.training.patience and not (is_given or self.data.split):
             raise SpecError("training.patience: early stopping needs validation samples.")
 
-    def structure(self) -> dict[str, object]:
-        """The settings that shape stored weights, which a child must share with its parent."""
+    def check_continues(self, parent: "Spec", label: str) -> None:
+        """Refuse a change that the parent's weights would not fit. Features may be added."""
+
+        def refuse(what: str, how: str = "this differs from") -> SpecError:
+            return SpecError(f"{what}: {how} the parent {label}, whose weights would not fit.")
+
+        inherited = parent._structure()
+        for key, value in self._structure().items():
+            if value != inherited[key]:
+                raise refuse(key)
+        mine, theirs = self._feature_shapes(), parent._feature_shapes()
+        for name, shape in theirs.items():
+            if name not in mine:
+                raise refuse("features", f'"{name}" is missing, and is an input of')
+            if mine[name] != shape:
+                raise refuse("features", f'the kind, table, dim or size of "{name}" differs from')
+        if [name for name in mine if name in theirs] != list(theirs):
+            raise refuse("features", "their order differs from")
+
+    def _structure(self) -> dict[str, object]:
         model, training = self.model, self.training
         shape = ("kind", "embedding_dim", "hidden", "cross_layers", "batch_norm", "options")
         return {
             "data.label": self.data.label,
-            "features": [(type(f), f.name) for f in self.features.all],
-            "features: table or dim": [(f.table_name, f.dim) for f in self.features.ids],
-            "features.vector: size": [f.size for f in self.features.vector],
             **{f"model.{key}": getattr(model, key) for key in shape},
             "training.optimizer": training.optimizer,
             "training.dense_optimizer": training.dense_rule,
+        }
+
+    def _feature_shapes(self) -> dict[str, object]:
+        return {
+            f.name: (type(f), f.table_name, self.dim_of(f))
+            if isinstance(f, IdFeature)
+            else (type(f), getattr(f, "size", None))
+            for f in self.features.all
         }

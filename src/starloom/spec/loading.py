@@ -4,7 +4,7 @@ import os
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
@@ -12,7 +12,9 @@ from starloom.errors import SpecError
 from starloom.spec import locations
 from starloom.spec.job import Spec
 from starloom.spec.schema import validate
+from starloom.spec.stream import Subscription
 
+S = TypeVar("S", bound=Subscription)
 SpecSource = str | os.PathLike[str] | Mapping[str, Any] | Spec
 
 
@@ -47,7 +49,18 @@ def load_spec(source: SpecSource, base: Path | None = None) -> LoadedSpec:
         key: [locations.resolve(location, folder) for location in getattr(spec.data, key)]
         for key in ("train", "validation")
     }
-    return LoadedSpec(spec.model_copy(update={"data": spec.data.model_copy(update=absolute)}), folder)
+    changes = {
+        "data": spec.data.model_copy(update=absolute),
+        "stream": spec.stream and anchored(spec.stream, folder),
+    }
+    return LoadedSpec(spec.model_copy(update=changes), folder)
+
+
+def anchored(subscription: S, base: Path) -> S:
+    """With its folder for dead letters made absolute."""
+    folder = subscription.dead_letter_folder
+    changes = {"dead_letter": locations.resolve_output(folder, base)} if folder else {}
+    return subscription.model_copy(update=changes)
 
 
 def _read_yaml(path: Path) -> Any:

@@ -2,15 +2,32 @@
 
 from starloom.spec.gate import Metrics
 from starloom.spec.schema import Record
+from starloom.spec.stream import Offsets
 
-FORMAT = 1
+FORMAT = 2
 
 
-class CheckpointRef(Record):
+class Layer(Record):
     """Where a manifest is, and what it must hash to."""
 
     url: str
     sha256: str
+    #: Of a compacted checkpoint: the identity of the delta whose state it holds whole.
+    stands_for: str | None = None
+
+    @property
+    def identity(self) -> str:
+        """Names the state, in whichever form it is stored."""
+        return self.stands_for or self.sha256
+
+
+class CheckpointRef(Layer):
+    #: If it is a delta: a whole checkpoint, and the deltas between the two, oldest first.
+    beneath: list[Layer] = []
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [*self.beneath, Layer(url=self.url, sha256=self.sha256, stands_for=self.stands_for)]
 
     @property
     def path(self) -> str:
@@ -22,7 +39,8 @@ class CheckpointRef(Record):
         best = position.best
         if best is None or best.path is None or best.sha256 is None:
             return self
-        return CheckpointRef(url=self.url.removesuffix(self.path) + best.path, sha256=best.sha256)
+        url = self.url.removesuffix(self.path) + best.path
+        return CheckpointRef(url=url, sha256=best.sha256, beneath=self.beneath)
 
 
 class Part(Record):
@@ -35,6 +53,8 @@ class Part(Record):
     group: str
     #: The first and last key that it may hold. None for a part that every worker needs.
     keys: tuple[int, int] | None = None
+    #: Of a table: rows whose recency is below this have been evicted, from the layers beneath too.
+    floor: int = 0
 
 
 class BestEpoch(Record):
@@ -62,10 +82,18 @@ class Position(Record):
     stalled_epochs: int = 0
     rate_was_cut: bool = False
     finished: bool = False
+    #: What other versions scored on this job's samples before it trained.
+    preview: Metrics = {}
+    #: Of a stream, whose `offset` counts all rows applied: where each partition goes on, and the
+    #: records that were left out, by the spec's key that said so.
+    offsets: Offsets = {}
+    dropped: dict[str, int] = {}
 
 
 class Manifest(Record):
     format: int = FORMAT
+    #: Of a delta: the identity of the checkpoint that it changes.
+    follows: str | None = None
     position: Position
     parts: list[Part]
 

@@ -111,9 +111,12 @@ _BYTES = {"": 1, "b": 1} | {
 
 Seconds = Annotated[float, _quantity(_SECONDS, "90s, 5m or 2h"), Field(gt=0)]
 Bytes = Annotated[float, _quantity(_BYTES, "500MB or 8GiB"), Field(gt=0)]
-#: A time that can be moved into any zone.
+#: A time that can be moved into any zone. It is held in UTC, because within one zone Python compares
+#: clock times, which repeat when summer time ends.
 Moment = Annotated[
-    AwareDatetime, Field(gt=datetime(2, 1, 1, tzinfo=UTC), lt=datetime(9999, 1, 1, tzinfo=UTC))
+    AwareDatetime,
+    Field(gt=datetime(2, 1, 1, tzinfo=UTC), lt=datetime(9999, 1, 1, tzinfo=UTC)),
+    AfterValidator(lambda given: given.astimezone(UTC)),
 ]
 Name = Annotated[str, AfterValidator(check_name)]
 

@@ -1,15 +1,18 @@
 """What a job is asked to do, what its workers are given, and what they report."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from starloom.spec.data import Format
 from starloom.spec.gate import Metrics
 from starloom.spec.job import Resources, Spec
+from starloom.spec.lineage import Interval, Profile
 from starloom.spec.manifest import CheckpointRef
+from starloom.spec.release import Release
 from starloom.spec.schema import Moment, Record, Section
 from starloom.spec.snapshot import Snapshot
+from starloom.spec.stream import OffsetRange, Offsets, Stream, Subscription, Topic
 
 #: How long workers have to save their place after being asked to stop.
 STOP_GRACE_SECONDS = 30.0
@@ -23,6 +26,53 @@ class Train(Section):
     validation: str | None = None
     #: When the period that the samples cover ends. It decides which version is served.
     data_end: Moment | None = None
+    #: Makes the job a step of its model's lineage, which then decides its parent.
+    interval: Interval | None = None
+
+
+class TrainStream(Section):
+    """Train on the spec's `stream` until stopped, going on from where the model's last stream job ended."""
+
+    kind: Literal["train_stream"] = "train_stream"
+    spec: Spec
+    #: Judged on the live metrics, before each revision is published.
+    gate: dict[str, str] = {}
+
+    @property
+    def stream(self) -> Stream:
+        assert self.spec.stream
+        return self.spec.stream
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.spec.stream is None:
+            raise ValueError("stream: say which topic to train on, such as `stream: {topic: clicks}`.")
+        return self
+
+
+class PredictStream(Section):
+    """Score the requests in one topic into another, until stopped."""
+
+    kind: Literal["predict_stream"] = "predict_stream"
+    #: A bare name follows what is published.
+    model: str
+    requests: Subscription
+    scores: Topic
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.scores == self.requests.topic:
+            raise ValueError("scores: this is the topic of the requests. Name another.")
+        return self
+
+
+class Compact(Section):
+    """Write a checkpoint and its deltas as one. Only the server asks for this."""
+
+    kind: Literal["compact"] = "compact"
+    spec: Spec
+    #: Its id in the catalog.
+    checkpoint: int
 
 
 class Evaluate(Section):
@@ -51,6 +101,8 @@ class Export(Section):
     kind: Literal["export"] = "export"
     model: str
     destination: str
+    #: "portable" is a SavedModel and Parquet tables, for use without Starloom.
+    layout: Literal["checkpoint", "portable"] = "checkpoint"
 
 
 class Stage(Section):
@@ -58,11 +110,29 @@ class Stage(Section):
 
     kind: Literal["stage"] = "stage"
     spec: Spec
-    samples: str
+    #: None for the spec's `stream`.
+    samples: str | None = None
+    #: Of the stream, by partition. By default all that the topic holds.
+    offsets: dict[int, OffsetRange] | None = None
     destination: str
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.samples is None and self.spec.stream is None:
+            raise ValueError("say what to stage: give samples, or give the spec a `stream`.")
+        if self.samples is not None and self.offsets is not None:
+            raise ValueError("offsets: these are for the spec's `stream`, and samples were given too.")
+        return self
 
-Work = Annotated[Train | Evaluate | Predict | Export | Stage, Field(discriminator="kind")]
+
+Work = Annotated[
+    Train | TrainStream | Evaluate | Predict | PredictStream | Export | Stage | Compact,
+    Field(discriminator="kind"),
+]
+#: The kinds that bring a spec of their own. The others use a version's.
+OwnSpec = Train | TrainStream | Stage | Compact
+#: The kinds that never end by themselves.
+Standing = TrainStream | PredictStream
 
 
 def snapshot_ids(work: Work) -> list[str]:
@@ -70,9 +140,21 @@ def snapshot_ids(work: Work) -> list[str]:
     return [id_ for id_ in found if id_]
 
 
-def output_of(work: Work) -> str | None:
-    """The user's location that a job writes to."""
-    return getattr(work, "output", None) or getattr(work, "destination", None)
+def subscription_of(work: Work) -> Subscription | None:
+    if isinstance(work, TrainStream) or (isinstance(work, Stage) and work.samples is None):
+        return work.spec.stream
+    return work.requests if isinstance(work, PredictStream) else None
+
+
+def outputs_of(work: Work) -> list[str]:
+    """The user's locations that a job writes to."""
+    subscription = subscription_of(work)
+    found = (
+        getattr(work, "output", None),
+        getattr(work, "destination", None),
+        subscription and subscription.dead_letter_folder,
+    )
+    return [location for location in found if location]
 
 
 class Assignment(Record):
@@ -89,6 +171,15 @@ class Assignment(Record):
     folder: str
     #: The version that the job scores with, exports or continues from.
     base: CheckpointRef | None = None
+    #: That version's spec, if the job has its own, which may have more features.
+    base_spec: Spec | None = None
+    #: What is served, for a job that predicts with it or whose gate compares with it.
+    served: Release | None = None
+    #: Of a lineage: the partitions before this one, the latest first.
+    recent: list[Profile] = []
+    #: Of a stream: where the job before it ended, and the consumer group if the user named none.
+    offsets: Offsets = {}
+    group: str = ""
     #: What earlier attempts left, newest first.
     resume: list[CheckpointRef] = []
 
@@ -103,6 +194,13 @@ class Progress(Record):
     loss: float | None = None
     #: How many manifests this attempt has written.
     checkpoints: int = 0
+    #: Of a stream: records not yet read, live metrics, what was left out, and the version that scores.
+    lag: int | None = None
+    metrics: Metrics = {}
+    dropped: dict[str, int] = {}
+    model: str | None = None
+    #: Why Kafka cannot be asked, if it cannot.
+    trouble: str | None = None
 
 
 class Result(Record):
@@ -121,19 +219,23 @@ class Result(Record):
     output: str | None = None
     #: Of staging: the files, which the catalog keeps as a snapshot and replaces with its id.
     snapshot: Snapshot | str | None = None
+    profile: Profile | None = None
+    #: Of reading a topic: where each partition goes on.
+    offsets: Offsets | None = None
 
 
 class Failure(Record):
     """Why an attempt or a job ended without a result."""
 
     #: input:   the spec, the data or a stored version is wrong, or the loss diverged
+    #: check:   a partition is too unlike recent ones
     #: error:   an unexpected exception, often in the user's own model
     #: stall:   no worker made progress
     #: crash:   a worker was killed, or a store stopped answering
     #: stopped: the workers were asked to leave, and did
     #: timeout: the job's deadline passed
     #: cancel:  a user cancelled the job, or its owner is gone
-    cause: Literal["input", "error", "stall", "crash", "stopped", "timeout", "cancel"]
+    cause: Literal["input", "check", "error", "stall", "crash", "stopped", "timeout", "cancel"]
     message: str
 
     @property

@@ -36,11 +36,14 @@ class Learner(Protocol):
 
     def validate(self) -> Metrics: ...
 
-    def freeze(self) -> Pieces:
-        """The state as it is now, to be read by another thread while training goes on."""
+    def freeze(self, since: int) -> Pieces:
+        """What has changed after a step, to be read by another thread while training goes on."""
 
-    def load(self, checkpoint: Checkpoint | None) -> None:
-        """Drop what is held and take a checkpoint's state, or that of a new model."""
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Drop what is held and take the state of one of this job's checkpoints."""
+
+    def begin(self, parent: Checkpoint | None) -> Metrics:
+        """Drop what is held and start from a parent or from nothing. Gives what was measured beforehand."""
 
 
 @dataclass
@@ -69,21 +72,22 @@ class Loop:
             checkpoint=kept,
             epochs=best.epoch,
             samples=best.epoch * self.learner.epoch_rows,
-            metrics=best.metrics,
+            metrics=best.metrics | position.preview,
             samples_per_second=self._pace.per_second,
         )
 
     def _begin(
         self, resume: list[CheckpointRef], parent: Checkpoint | None
     ) -> tuple[Position, CheckpointRef | None]:
+        self.checkpointer.build_on(parent)
         with self.reporter.timing("loading"):
             if found := self.checkpointer.restore(resume, self.learner.load):
                 position = found.manifest.position
                 self.reporter.say(f"Resuming after step {position.step} from {found.ref.url}")
                 kept = found.ref.best(position)
                 return _pointing_at(position, kept), kept
-            self.learner.load(parent)
-        return Position(step=parent.manifest.position.step if parent else 0), None
+        preview = self.learner.begin(parent)
+        return Position(step=parent.manifest.position.step if parent else 0, preview=preview), None
 
     def _train_epoch(self, position: Position) -> Position:
         learner, checkpointer, reporter = self.learner, self.checkpointer, self.reporter

@@ -5,7 +5,8 @@ import queue
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import Any, Protocol, TypeVar
+from contextlib import closing
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -44,7 +45,7 @@ class Reader:
         for run in runs if self._ahead else ():
             if run.window.stop < self._order.streams[run.stream].rows:
                 self._streams[run.stream].ask_for(self._order.window_at(run.stream, run.window.stop))
-        return _concatenate(pieces) if pieces else None
+        return concatenate(pieces) if pieces else None
 
 
 class _StreamReader:
@@ -63,7 +64,7 @@ class _StreamReader:
     def ask_for(self, window: range) -> None:
         """Start decoding a later window, unless one is on its way: they share the open block."""
         if window.stop > self._window.stop and self._coming is None:
-            self._coming = window, self._pool.submit(lambda: _concatenate(list(self._decoded(window))))
+            self._coming = window, self._pool.submit(lambda: concatenate(list(self._decoded(window))))
 
     def take(self, run: Run) -> Rows:
         while run.window != self._window:
@@ -102,7 +103,7 @@ class _StreamReader:
             self._covered = range(self._covered.stop, self._covered.stop + self._batch.num_rows)
 
 
-def _concatenate(pieces: list[Rows]) -> Rows:
+def concatenate(pieces: list[Rows]) -> Rows:
     if len(pieces) == 1:
         return pieces[0]
     return {
@@ -113,28 +114,41 @@ def _concatenate(pieces: list[Rows]) -> Rows:
     }
 
 
-def prefetched(items: Iterable[T], depth: int) -> Iterator[T]:
-    """Produce `items` in another thread, at most `depth` ahead. Errors arrive in their turn."""
-    ready: queue.Queue[list[T] | BaseException] = queue.Queue(depth)
-    abandoned = threading.Event()
+class Prefetcher(Generic[T]):
+    """Produces `items` in another thread, at most `depth` ahead. Errors arrive in their turn."""
 
-    def produce() -> None:
+    def __init__(self, items: Iterable[T], depth: int) -> None:
+        self._ready: queue.Queue[list[T] | BaseException] = queue.Queue(depth)
+        self._abandoned = threading.Event()
+        threading.Thread(target=self._produce, args=(items,), name="prefetch", daemon=True).start()
+
+    def take(self, seconds: float | None = None) -> T | None:
+        """None at the end, or if nothing came in time."""
+        try:
+            message = self._ready.get(timeout=seconds)
+        except queue.Empty:
+            return None
+        if isinstance(message, BaseException):
+            raise message
+        return message[0] if message else None
+
+    def close(self) -> None:
+        self._abandoned.set()
+        while not self._ready.empty():
+            self._ready.get()
+
+    def _produce(self, items: Iterable[T]) -> None:
         try:
             for item in items:
-                ready.put([item])
-                if abandoned.is_set():
+                self._ready.put([item])
+                if self._abandoned.is_set():
                     return
-            ready.put([])
+            self._ready.put([])
         except BaseException as error:
-            ready.put(error)
+            self._ready.put(error)
 
-    threading.Thread(target=produce, name="prefetch", daemon=True).start()
-    try:
-        while message := ready.get():
-            if isinstance(message, BaseException):
-                raise message
-            yield message[0]
-    finally:
-        abandoned.set()
-        while not ready.empty():
-            ready.get()
+
+def prefetched(items: Iterable[T], depth: int) -> Iterator[T]:
+    with closing(Prefetcher(items, depth)) as ahead:
+        while (item := ahead.take()) is not None:
+            yield item

@@ -49,6 +49,16 @@ def _any_batch(arrays: Mapping[str, Array]) -> dict[str, Any]:
     return {name: tf.TensorSpec([None, *array.shape[1:]]) for name, array in arrays.items()}
 
 
+def padded(arrays: Mapping[str, Array], rows: int) -> dict[str, Array]:
+    """Filled up with repeats of their own rows. XLA compiles each new shape, which takes far longer."""
+    return {
+        name: array
+        if len(array) == rows
+        else array.take(np.arange(rows), axis=0, out=tensor_buffer((rows, *array.shape[1:])), mode="wrap")
+        for name, array in arrays.items()
+    }
+
+
 def run_eagerly() -> None:
     """Run models line by line from now on, so that a debugger can see their values."""
     tf.config.run_functions_eagerly(True)
@@ -70,8 +80,9 @@ class Replica:
             self._predict = _compile(lambda given: self.model(given, training=False)[0], _any_batch(inputs))
         return np.asarray(self._predict(_tensors(inputs)))
 
-    def state(self) -> dict[str, Array]:
-        return {name: np.array(variable.numpy()) for name, variable in self._variables().items()}
+    def state(self, prefix: str = "") -> dict[str, Array]:
+        """Names start with "model/" or "optimizer/"."""
+        return {name: np.array(v.numpy()) for name, v in self._variables().items() if name.startswith(prefix)}
 
     def load(self, state: Mapping[str, Array]) -> None:
         for name, variable in self._variables().items():
@@ -103,23 +114,33 @@ class TrainingReplica(Replica):
         self._gradients: Any = None
         self._apply = _compile(self._update, tf.TensorSpec([sum(self._sizes) + 1]), tf.TensorSpec([]))
 
-    def gradients(
-        self, inputs: Mapping[str, Array], targets: Mapping[str, Array], total_rows: int, step: int, rank: int
-    ) -> tuple[dict[str, Array], Array]:
-        """The gradients of the learned inputs, and this worker's share of the flat update.
+    @property
+    def predicts_as_it_trains(self) -> bool:
+        """False with dropout or batch norm."""
+        return not (self._random_states or self._statistics)
 
-        The update's last entry is the mean loss over the `total_rows` of the global batch.
+    def gradients(
+        self,
+        inputs: Mapping[str, Array],
+        targets: Mapping[str, Array],
+        rows: tuple[int, int],
+        step: int,
+        rank: int,
+    ) -> tuple[dict[str, Array], Array, Array]:
+        """The gradients of the learned inputs, this worker's share of the flat update, and the outputs.
+
+        `rows` are those that count here, and in the global batch. The update's last entry is the mean loss.
         """
         arguments = (
-            _constant(float(total_rows)),
+            _constant(rows, tf.float32),
             _constant((step, rank) if self._random_states else (0, 0), tf.int64),
         )
         if self._gradients is None:
             self._gradients = _compile(
                 self._differentiate, _any_batch(inputs), _any_batch(targets), *arguments
             )
-        of_inputs, update = self._gradients(_tensors(inputs), _tensors(targets), *arguments)
-        return {name: np.asarray(tensor) for name, tensor in of_inputs.items()}, np.asarray(update)
+        of_inputs, update, outputs = self._gradients(_tensors(inputs), _tensors(targets), *arguments)
+        return {name: np.asarray(t) for name, t in of_inputs.items()}, np.asarray(update), np.asarray(outputs)
 
     def no_update(self) -> Array:
         """The share of a worker that has no rows in this batch."""
@@ -129,9 +150,7 @@ class TrainingReplica(Replica):
         """Take the sum of every worker's update."""
         self._apply(_tensors({"": update})[""], _constant(self._rate * rate_scale))
 
-    def _differentiate(
-        self, inputs: dict[str, Any], targets: dict[str, Any], total_rows: Any, place: Any
-    ) -> Any:
+    def _differentiate(self, inputs: dict[str, Any], targets: dict[str, Any], rows: Any, place: Any) -> Any:
         # Randomness is a function of seed, step and rank, so a checkpoint need not store it.
         for number, state in enumerate(self._random_states):
             key = place + tf.constant([0, number << 16], tf.int64)
@@ -144,7 +163,7 @@ class TrainingReplica(Replica):
         with tf.GradientTape() as tape:
             tape.watch(learned)
             outputs = self.model(inputs, training=True)[0]
-            share = tf.cast(tf.shape(outputs)[0], tf.float32) / total_rows
+            share, total_rows = rows[0] / rows[1], rows[1]
             loss = self._loss(outputs, targets) / total_rows + share * sum(
                 map(tf.reduce_sum, self.model.losses)
             )
@@ -157,7 +176,7 @@ class TrainingReplica(Replica):
         for variable, old in zip(self._statistics, before, strict=True):
             moves.append((variable.value - old) * share)
             variable.assign(old)
-        return of_inputs, tf.concat([tf.reshape(t, [-1]) for t in [*of_weights, *moves, loss]], 0)
+        return of_inputs, tf.concat([tf.reshape(t, [-1]) for t in [*of_weights, *moves, loss]], 0), outputs
 
     def _update(self, update: Any, rate: Any) -> None:
         trainable = self.model.trainable_variables

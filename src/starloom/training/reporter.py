@@ -52,6 +52,8 @@ class Reporter:
         self._logged = self._phase_began = time.monotonic()
         self._phase_start = 0
         self.checkpoints = 0
+        #: Further fields of the progress, which any thread may set.
+        self.notes: dict[str, object] = {}
         self.seconds: dict[str, float] = defaultdict(float)
 
     def begin(self, phase: str, total: int = 0, done: int = 0) -> None:
@@ -74,18 +76,23 @@ class Reporter:
         if now - self._logged >= _LOG_SECONDS:
             self._logged = now
             detail = "" if loss is None else f", loss {loss:.5f}"
-            self.say(f"{progress.phase}: {done:,} of {progress.total:,}, {speed:,.0f} a second{detail}")
+            of = f" of {progress.total:,}" if progress.total else ""
+            self.say(f"{progress.phase}: {done:,}{of}, {speed:,.0f} a second{detail}")
 
     def pulse(self, *, now: bool = False) -> None:
         """Say that work is getting done. A job in which no worker says so has stalled."""
         if now or time.monotonic() - self._sent >= _PULSE_SECONDS:
             self._sent = time.monotonic()
-            self._send(self._progress.model_copy(update={"checkpoints": self.checkpoints}))
+            self._send(self._progress.model_copy(update={**self.notes, "checkpoints": self.checkpoints}))
 
     def say(self, message: str) -> None:
         """Log something that every worker knows, once."""
         if self._rank == 0:
             log.info(message)
+
+    def tell(self, message: str) -> None:
+        """Log something that only this worker knows."""
+        log.info(message)
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:

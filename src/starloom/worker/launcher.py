@@ -3,6 +3,8 @@
 The launcher does not need the server, so training outlives it.
 """
 
+import ctypes
+import multiprocessing
 import os
 import re
 import signal
@@ -13,9 +15,11 @@ import threading
 import time
 from contextlib import suppress
 from itertools import filterfalse
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import IO
 
+from starloom.cluster.environment import job_settings, process_settings
 from starloom.home import write_private
 from starloom.spec import code
 from starloom.spec.access import Credentials
@@ -25,6 +29,7 @@ from starloom.spec.work import STOP_GRACE_SECONDS, Assignment, Failure, Outcome
 #: Importing TensorFlow on a busy machine is slow, and is not a stall.
 _STARTUP_SECONDS = 300.0
 _POLL_SECONDS = 0.05
+_PR_SET_PDEATHSIG = 1
 #: How long the others get to end by themselves, so that the first to fail can be told from them.
 _SETTLE_SECONDS = 0.5
 
@@ -35,49 +40,25 @@ _NOISE = re.compile(
 )
 
 
-def worker_environment(assignment: Assignment) -> dict[str, str]:
-    """Settings that libraries read when they are imported."""
-    resources = assignment.resources
-    threads = resources.threads or max(1, len(os.sched_getaffinity(0)) // resources.workers)
-    defaults = {
-        "TF_CPP_MIN_LOG_LEVEL": "2",
-        "HOROVOD_LOG_LEVEL": "fatal",
-        "XLA_FLAGS": "--xla_cpu_prefer_vector_width=512",
-        # A step frees and allocates the same few megabytes. Keep them, and spare the page faults.
-        "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-        "MALLOC_TRIM_THRESHOLD_": str(512 * 2**20),
-        "MALLOC_TOP_PAD_": str(64 * 2**20),
-        "ARROW_DEFAULT_MEMORY_POOL": "system",
-    }
-    required = {
-        "CUDA_VISIBLE_DEVICES": "",
-        "KERAS_BACKEND": "tensorflow",
-        "TF_NUM_INTRAOP_THREADS": str(threads),
-        "OPENBLAS_NUM_THREADS": "1",
-        "PYTHONUNBUFFERED": "1",
-        # A model that iterates over a set must build the same layers on every worker.
-        "PYTHONHASHSEED": "0",
-    }
-    return defaults | dict(os.environ) | required
-
-
 class Launcher:
-    def __init__(self, folder: AttemptFolder, log: IO[str]) -> None:
-        self._folder, self._log = folder, log
+    def __init__(self, folder: AttemptFolder, lock: int | None) -> None:
+        """The log is this process's own output. `lock` is a descriptor that workers must not hold."""
+        self._folder, self._lock = folder, lock
         self._assignment = Assignment.model_validate_json(folder.assignment.read_bytes())
         self._secrets = list(folder.read_credentials().secrets())
-        self._workers: list[subprocess.Popen[str]] = []
+        self._workers: list[multiprocessing.context.ForkProcess] = []
         self._relays: list[threading.Thread] = []
         self._log_lock = threading.Lock()
 
     def run(self) -> Outcome:
         try:
             self._start()
+            signal.signal(signal.SIGTERM, lambda *_: self._folder.stop.touch())
             outcome = self._watch()
         finally:
             for worker in self._workers:
                 worker.kill()
-                worker.wait()
+                worker.join()
             self._folder.credentials.unlink()
         for relay in self._relays:
             relay.join(timeout=2)
@@ -87,30 +68,42 @@ class Launcher:
         return outcome
 
     def _start(self) -> None:
+        """Workers are forked, and so have all that this process has imported."""
         code.unpack(self._assignment.code, self._folder.code)
+        os.environ.update(job_settings(self._assignment.resources))
         with socket.create_server(("127.0.0.1", 0), backlog=1024) as rendezvous:
             for rank in range(self._assignment.resources.workers):
-                arguments = self._folder.path, rank, rendezvous.fileno(), os.getpid()
-                worker = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "starloom.worker.rank", *map(str, arguments)],
-                    env=worker_environment(self._assignment),
-                    pass_fds=[rendezvous.fileno()],
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    errors="replace",
+                reading, writing = os.pipe()
+                arguments = rank, rendezvous, writing, os.getpid()
+                self._workers.append(
+                    multiprocessing.get_context("fork").Process(target=self._work, args=arguments)
                 )
-                self._workers.append(worker)
-                self._relays.append(
-                    threading.Thread(target=self._relay, args=(rank, worker.stdout), daemon=True)
-                )
-                self._relays[-1].start()
+                self._workers[-1].start()
+                os.close(writing)
+                output = open(reading, errors="replace")  # noqa: SIM115
+                self._relays.append(threading.Thread(target=self._relay, args=(rank, output), daemon=True))
+        for relay in self._relays:  # only now, because a fork takes no other thread along
+            relay.start()
+
+    def _work(self, rank: int, rendezvous: socket.socket, output: int, launcher: int) -> None:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != launcher:
+            return
+        if self._lock is not None:
+            os.close(self._lock)
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output, stream.fileno())
+        os.close(output)
+
+        from starloom.worker.rank import run
+
+        run(self._folder, rank, rendezvous)
 
     def _relay(self, rank: int, output: IO[str]) -> None:
         for line in filterfalse(_NOISE.search, output):
             # A full disk must not block the worker on its pipe.
             with self._log_lock, suppress(OSError):
-                print(f"[{rank}] {self._clean(line.rstrip())}", file=self._log, flush=True)
+                print(f"[{rank}] {self._clean(line.rstrip())}", flush=True)
 
     def _clean(self, text: str) -> str:
         """Without secrets, or the terminal codes that Keras puts in its messages."""
@@ -123,7 +116,7 @@ class Launcher:
     def _watch(self) -> Outcome:
         stop_by = None
         pulses, heard = None, time.monotonic()
-        while not any(codes := [worker.poll() for worker in self._workers]):
+        while not any(codes := [worker.exitcode for worker in self._workers]):
             if None not in codes:
                 return self._judge(asked_to_stop=False)
             now = time.monotonic()
@@ -137,10 +130,10 @@ class Launcher:
             patience = max(self._assignment.resources.stall_timeout, 0 if all(latest) else _STARTUP_SECONDS)
             if now - heard > patience:
                 return self._report_stall(patience)
-            time.sleep(_POLL_SECONDS)
+            running = [w.sentinel for w, code in zip(self._workers, codes, strict=True) if code is None]
+            wait(running, _POLL_SECONDS)
         for worker in self._workers:
-            with suppress(subprocess.TimeoutExpired):
-                worker.wait(_SETTLE_SECONDS / len(self._workers))
+            worker.join(_SETTLE_SECONDS / len(self._workers))
         return self._judge(asked_to_stop=stop_by is not None)
 
     def _pulses(self) -> list[int]:
@@ -149,7 +142,8 @@ class Launcher:
 
     def _signal(self, number: int) -> None:
         for worker in self._workers:
-            worker.send_signal(number)
+            if worker.pid and worker.exitcode is None:
+                os.kill(worker.pid, number)
 
     def _judge(self, *, asked_to_stop: bool) -> Outcome:
         """Name the cause, which is not that the other workers lost a peer."""
@@ -163,9 +157,9 @@ class Launcher:
         if asked_to_stop:
             causes.append(Failure(cause="stopped", message="Stopped on request."))
         for rank, (worker, path) in enumerate(zip(self._workers, paths, strict=True)):
-            if worker.returncode is not None and path not in outcomes:
+            if worker.exitcode is not None and path not in outcomes:
                 causes.append(
-                    Failure(cause="crash", message=f"Worker {rank} {_describe_exit(worker.returncode)}.")
+                    Failure(cause="crash", message=f"Worker {rank} {_describe_exit(worker.exitcode)}.")
                 )
         return Outcome(failure=[*causes, *failures][0])
 
@@ -193,15 +187,32 @@ def run_here(assignment: Assignment, credentials: Credentials, scratch: Path, lo
     """Run an assignment without a server, and wait for it."""
     folder = AttemptFolder(scratch)
     folder.prepare(assignment, credentials)
-    return Launcher(folder, log).run()
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "starloom.worker.launcher", folder.path],
+        env=os.environ | process_settings(),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        errors="replace",
+    ) as launcher:
+        assert launcher.stdout
+        try:
+            log.writelines(launcher.stdout)
+        except BaseException:
+            launcher.kill()
+            raise
+        finally:
+            folder.credentials.unlink(missing_ok=True)
+    if launcher.returncode:
+        return Outcome(
+            failure=Failure(cause="crash", message=f"The launcher {_describe_exit(launcher.returncode)}.")
+        )
+    return Outcome.model_validate_json(folder.outcome.read_bytes())
 
 
-def main() -> None:
-    folder = AttemptFolder(Path(sys.argv[1]))
-    signal.signal(signal.SIGTERM, lambda *_: folder.stop.touch())
-    with folder.log.open("a", encoding="utf-8") as log:
-        Launcher(folder, log).run()
+def launch(folder: AttemptFolder, lock: int | None = None) -> None:
+    write_private(folder.pid, str(os.getpid()))
+    Launcher(folder, lock).run()
 
 
 if __name__ == "__main__":
-    main()
+    launch(AttemptFolder(Path(sys.argv[1])), *map(int, sys.argv[2:]))

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from starloom.cluster.backend import Backend
 from starloom.errors import ForbiddenError, NotFoundError
-from starloom.server import jobs, snapshots, submission
+from starloom.server import assignments, jobs, snapshots, submission
 from starloom.server.catalog import Catalog
 from starloom.server.people import Caller
 from starloom.server.routes.parameters import Limit, Who
@@ -27,12 +27,10 @@ def routes(catalog: Catalog, backend: Backend, wake: Callable[[], None]) -> APIR
     @router.post("")
     def submit(caller: Who, request: api.JobRequest, space: str | None = None) -> api.JobView:
         space = caller.enter(space, "member")
-        with catalog.transaction() as session:
-            view = jobs.view(
+        with catalog.transaction(then=wake) as session:
+            return jobs.view(
                 session, caller, submission.submit(session, catalog, caller, space, request), backend
             )
-        wake()
-        return view
 
     @router.get("")
     def list_jobs(
@@ -68,7 +66,7 @@ def routes(catalog: Catalog, backend: Backend, wake: Callable[[], None]) -> APIR
             job = _find(session, caller, job_id, "member")
             for snapshot_id in snapshot_ids(job.work):
                 snapshots.find(session, job.space, caller.name, snapshot_id)
-            return jobs.assignment(session, job, len(job.attempts) + 1)
+            return assignments.assign(session, job, len(job.attempts) + 1)[0]
 
     @router.post("/{job_id}/cancel")
     def cancel(caller: Who, job_id: JobId) -> api.JobView:
@@ -82,6 +80,14 @@ def routes(catalog: Catalog, backend: Backend, wake: Callable[[], None]) -> APIR
         """Its trigger was killed, which may or may not mean that its task was."""
         with catalog.transaction() as session:
             _find_own(session, caller, job_id).released = now()
+
+    @router.post("/{job_id}/adopt")
+    def adopt(caller: Who, job_id: JobId) -> api.JobView:
+        """It goes on as its user's own, whatever becomes of its task."""
+        with catalog.transaction() as session:
+            job = _find_own(session, caller, job_id)
+            job.owner, job.released = api.UserOwner(name=job.user), None
+            return jobs.view(session, caller, job, backend)
 
     @router.post("/{job_id}/claim")
     def claim(caller: Who, job_id: JobId) -> api.JobView:

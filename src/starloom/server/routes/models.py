@@ -1,18 +1,24 @@
-"""Routes for snapshots and model versions."""
+"""Routes for snapshots, model versions and what is served."""
+
+from collections.abc import Callable
+from functools import partial
 
 from fastapi import APIRouter
 from sqlalchemy import select
 
-from starloom.server import mounts, snapshots, stores, versions
+from starloom.server import mounts, releases, snapshots, stores, versions
 from starloom.server.catalog import Catalog
 from starloom.server.routes.parameters import Limit, Who
-from starloom.server.tables import Job, Version
+from starloom.server.tables import Version
 from starloom.spec import api
+from starloom.spec.release import Release
+from starloom.spec.schema import Name
 from starloom.spec.snapshot import Snapshot
 
 
-def routes(catalog: Catalog) -> APIRouter:
+def routes(catalog: Catalog, wake: Callable[[], None]) -> APIRouter:
     router = APIRouter()
+    changing = partial(catalog.transaction, then=wake)
 
     @router.post("/snapshots")
     def add_snapshot(caller: Who, snapshot: Snapshot, space: str | None = None) -> str:
@@ -35,7 +41,7 @@ def routes(catalog: Catalog) -> APIRouter:
         query = select(Version).where(Version.space == caller.enter(space, "viewer"))
         query = query.where(Version.name == name) if name else query
         with catalog.transaction() as session:
-            found = session.scalars(query.join(Job).order_by(Job.ended.desc()).limit(limit))
+            found = session.scalars(query.order_by(Version.created.desc(), Version.id.desc()).limit(limit))
             return [versions.view(session, version) for version in found]
 
     @router.get("/versions/{reference:path}")
@@ -47,9 +53,31 @@ def routes(catalog: Catalog) -> APIRouter:
     def publish(
         caller: Who, reference: str, request: api.PublishRequest, space: str | None = None
     ) -> api.Verdict:
-        with catalog.transaction() as session:
+        with changing() as session:
             return versions.publish(
                 session, versions.find(session, caller.enter(space, "member"), reference), request
             )
+
+    @router.post("/versions/{reference:path}/release")
+    def release(caller: Who, reference: str, space: str | None = None) -> Release:
+        """What a predictor needs. For a bare name, the server from now on keeps it up to date in the store."""
+        with changing() as session:
+            return releases.find(session, caller.enter(space, "member"), reference)
+
+    @router.put("/models/{name}/pin")
+    def pin(caller: Who, name: Name, request: api.PinRequest, space: str | None = None) -> api.VersionView:
+        """Gives the version that is served."""
+        with changing() as session:
+            return versions.view(
+                session, releases.pin(session, caller.enter(space, "member"), name, request.version)
+            )
+
+    @router.post("/models/{name}/rollback")
+    def roll_back(
+        caller: Who, name: Name, request: api.RollbackRequest, space: str | None = None
+    ) -> api.VersionView:
+        with changing() as session:
+            version = releases.roll_back(session, caller.enter(space, "member"), name, request.away_from)
+            return versions.view(session, version)
 
     return router

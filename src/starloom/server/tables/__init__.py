@@ -13,14 +13,13 @@ from starloom.server.tables.datasets import (
 from starloom.server.tables.jobs import (
     Airflow,
     Attempt,
-    CheckpointRow,
     Job,
     SnapshotRow,
     Space,
     SpaceSnapshot,
     StoreRow,
-    Version,
 )
+from starloom.server.tables.models import CheckpointRow, Link, Serving, Version
 from starloom.server.tables.people import Member, Token, User
 
 __all__ = [
@@ -36,7 +35,9 @@ __all__ = [
     "DriveStore",
     "Grant",
     "Job",
+    "Link",
     "Member",
+    "Serving",
     "SnapshotRow",
     "Space",
     "SpaceSnapshot",

@@ -1,18 +1,23 @@
-"""Spaces, their jobs, and what those read and make."""
+"""Spaces, their jobs, and what those read."""
 
+import secrets
 from datetime import datetime
+from typing import TYPE_CHECKING
 
-from sqlalchemy import JSON, ForeignKey, UniqueConstraint, false
+from sqlalchemy import JSON, ForeignKey, false
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from starloom.server.tables.base import Base, StoreColumns, document, now
 from starloom.spec import locations
 from starloom.spec.api import ACTIVE_STATES, JobState, Owner
 from starloom.spec.job import Resources, Spec
-from starloom.spec.manifest import CheckpointRef
+from starloom.spec.lineage import Gap, Interval
 from starloom.spec.people import ADMIN
 from starloom.spec.snapshot import Snapshot
-from starloom.spec.work import Failure, Result, Stage, Train, Work
+from starloom.spec.work import Failure, OwnSpec, Result, Train, Work
+
+if TYPE_CHECKING:
+    from starloom.server.tables.models import Version
 
 
 class StoreRow(StoreColumns, Base):
@@ -55,11 +60,16 @@ class Job(Base):
     id: Mapped[int] = mapped_column(primary_key=True)
     key: Mapped[str] = mapped_column(unique=True)
     #: Names its folder, so that two catalogs can share a store.
-    uid: Mapped[str]
+    uid: Mapped[str] = mapped_column(default=lambda: secrets.token_hex(4))
     space: Mapped[str] = mapped_column(ForeignKey("spaces.name"))
     store_id: Mapped[int] = mapped_column(ForeignKey("stores.id"))
-    #: The job whose version this one scores with, exports or continues from.
-    base_id: Mapped[int | None] = mapped_column(ForeignKey("jobs.id"))
+    #: The version that this one scores with, exports or continues from.
+    base_version_id: Mapped[int | None] = mapped_column(ForeignKey("versions.id", use_alter=True))
+    kind: Mapped[str]
+    #: The name of its model.
+    subject: Mapped[str] = mapped_column(index=True)
+    #: Of a stream: the job that it took over from.
+    replaces: Mapped[int | None]
     work: Mapped[Work] = mapped_column(document(Work))
     resources: Mapped[Resources] = mapped_column(document(Resources))
     code: Mapped[dict[str, str]] = mapped_column(JSON, deferred=True)
@@ -72,6 +82,9 @@ class Job(Base):
     sealed_access: Mapped[bytes | None]
     state: Mapped[JobState] = mapped_column(index=True, default="queued")
     waiting_for: Mapped[str | None]
+    #: Set while nothing is making its parent, with the time since which the same one has been lacking.
+    gap: Mapped[Gap | None] = mapped_column(document(Gap))
+    gap_since: Mapped[datetime | None]
     deadline: Mapped[datetime | None]
     #: When its task was last reported killed, unless something has claimed it since.
     released: Mapped[datetime | None]
@@ -82,12 +95,8 @@ class Job(Base):
     failure: Mapped[Failure | None] = mapped_column(document(Failure))
 
     store: Mapped[StoreRow] = relationship()
-    base: Mapped["Job | None"] = relationship(remote_side=[id])
+    base: Mapped["Version | None"] = relationship(foreign_keys=[base_version_id], post_update=True)
     attempts: Mapped[list["Attempt"]] = relationship(order_by="Attempt.number", back_populates="job")
-    checkpoints: Mapped[list["CheckpointRow"]] = relationship(
-        order_by="CheckpointRow.id", back_populates="job"
-    )
-    version: Mapped["Version | None"] = relationship(back_populates="job")
 
     @property
     def is_active(self) -> bool:
@@ -96,20 +105,21 @@ class Job(Base):
     @property
     def origin(self) -> "Job":
         """The job whose spec and code this one runs."""
-        return self if isinstance(self.work, Train) or self.base is None else self.base
+        return self if isinstance(self.work, OwnSpec) or self.base is None else self.base.job
 
     @property
     def spec(self) -> Spec:
         work = self.origin.work
-        assert isinstance(work, Train | Stage)
+        assert isinstance(work, OwnSpec)
         return work.spec
+
+    @property
+    def interval(self) -> Interval | None:
+        return self.work.interval if isinstance(self.work, Train) else None
 
     @property
     def folder(self) -> str:
         return locations.join(self.store.url, "jobs", f"{self.id}-{self.uid}")
-
-    def ref(self, path: str, sha256: str) -> CheckpointRef:
-        return CheckpointRef(url=locations.join(self.folder, path), sha256=sha256)
 
 
 class Attempt(Base):
@@ -121,48 +131,11 @@ class Attempt(Base):
     failure: Mapped[Failure | None] = mapped_column(document(Failure))
     #: How many of its manifests have been read. Frozen when it ends.
     manifests: Mapped[int] = mapped_column(default=0)
+    #: The checkpoints that it was told of, until it has loaded them.
+    reads: Mapped[list[int]] = mapped_column(JSON, server_default="[]")
     job: Mapped[Job] = relationship(back_populates="attempts")
 
     @property
     def name(self) -> str:
         """What the backend knows it by."""
         return f"{self.job_id}-{self.job.uid}-{self.number}"
-
-
-class CheckpointRow(Base):
-    __tablename__ = "checkpoints"
-    id: Mapped[int] = mapped_column(primary_key=True)
-    job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id"), index=True)
-    #: Of the manifest, within the job's folder.
-    path: Mapped[str]
-    #: Empty for one that was never committed, and is here only to be deleted.
-    sha256: Mapped[str]
-    #: The best epoch's checkpoint, which resuming from this one needs.
-    best_path: Mapped[str | None]
-    #: When nothing needed it any more.
-    expired: Mapped[datetime | None] = mapped_column(index=True)
-    job: Mapped[Job] = relationship(back_populates="checkpoints")
-
-
-class Version(Base):
-    __tablename__ = "versions"
-    __table_args__ = (UniqueConstraint("space", "name", "number"),)
-    job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
-    space: Mapped[str] = mapped_column(ForeignKey("spaces.name"))
-    name: Mapped[str]
-    number: Mapped[int]
-    path: Mapped[str]
-    sha256: Mapped[str]
-    #: When its data ends or, if nobody said, when it was made.
-    as_of: Mapped[datetime]
-    published: Mapped[datetime | None]
-    refusal: Mapped[str | None]
-    job: Mapped[Job] = relationship(back_populates="version")
-
-    @property
-    def label(self) -> str:
-        return f"{self.name}@{self.number}"
-
-    @property
-    def checkpoint(self) -> CheckpointRef:
-        return self.job.ref(self.path, self.sha256)

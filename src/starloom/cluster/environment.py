@@ -1,0 +1,34 @@
+"""The settings that a worker's libraries read from its environment."""
+
+import os
+
+from starloom.spec.job import Resources
+
+
+def process_settings() -> dict[str, str]:
+    """Those that are read when a process starts or imports, and so must be the same for every job."""
+    defaults = {
+        "TF_CPP_MIN_LOG_LEVEL": "2",
+        "HOROVOD_LOG_LEVEL": "fatal",
+        "XLA_FLAGS": "--xla_cpu_prefer_vector_width=512",
+        # A step frees and allocates the same few megabytes. Keep them, and spare the page faults.
+        "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+        "MALLOC_TRIM_THRESHOLD_": str(512 * 2**20),
+        "MALLOC_TOP_PAD_": str(64 * 2**20),
+        "ARROW_DEFAULT_MEMORY_POOL": "system",
+    }
+    required = {
+        "CUDA_VISIBLE_DEVICES": "",
+        "KERAS_BACKEND": "tensorflow",
+        "OPENBLAS_NUM_THREADS": "1",
+        "PYTHONUNBUFFERED": "1",
+        # A model that iterates over a set must build the same layers on every worker.
+        "PYTHONHASHSEED": "0",
+    }
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | required
+
+
+def job_settings(resources: Resources) -> dict[str, str]:
+    """Those that TensorFlow reads when it is first used."""
+    threads = resources.threads or max(1, len(os.sched_getaffinity(0)) // resources.workers)
+    return {"TF_NUM_INTRAOP_THREADS": str(threads)}

@@ -1,0 +1,69 @@
+"""The warm pool: imports what workers need, once, and then forks a launcher for each attempt.
+
+It never reads an assignment or a secret, runs no user's code, and never starts TensorFlow's runtime, so
+it has no GPU. Each worker is a copy of it that is used once.
+"""
+
+import gc
+import os
+import signal
+import socket
+import sys
+import traceback
+from importlib import import_module
+from pathlib import Path
+
+from starloom.spec.attempt_folder import AttemptFolder
+from starloom.worker import launcher
+
+#: The libraries that bring their own libcurl or OpenSSL come before TensorFlow, which exports its own.
+_MODULES = (
+    *("starloom.worker.rank", "starloom.storage.s3", "starloom.storage.hdfs", "safetensors.numpy"),
+    *("starloom.worker.training", "starloom.feed.prediction", "starloom.feed.streaming"),
+)
+
+
+def _warm_up() -> None:
+    gc.disable()
+    try:
+        for module in _MODULES:
+            import_module(module)
+        import_module("starloom.feed.rehearsal").rehearse()
+    except Exception:
+        # A worker that needs what failed here fails too, where its user sees why.
+        traceback.print_exc()
+    gc.freeze()
+    gc.enable()
+
+
+def main() -> None:
+    root, requests = Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
+    _warm_up()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that ended launchers need no waiting for
+    while (request := socket.recv_fds(requests, 4096, 2))[0]:
+        name, (lock, log), *_ = request
+        if os.fork() == 0:
+            requests.close()
+            _become_launcher(AttemptFolder(root / name.decode()), lock, log)
+        os.close(lock)
+        os.close(log)
+    os._exit(0)
+
+
+def _become_launcher(folder: AttemptFolder, lock: int, log: int) -> None:
+    try:
+        os.setsid()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log, stream.fileno())
+        os.close(log)
+        os.chdir(folder.path)
+        launcher.launch(folder, lock)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
