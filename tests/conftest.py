@@ -7,7 +7,9 @@ import hypothesis
 import pytest
 
 from starloom.client import Client, local_server
+from tests.support import kafka as kafka_clusters
 from tests.support import s3 as s3_servers
+from tests.support.world import World
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
@@ -20,10 +22,9 @@ def isolated(tmp_path_factory):
     """No test sees the user's own home, server, Airflow or cloud."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if (
-                name.startswith(("AWS_", "COS_", "TENCENTCLOUD_", "HADOOP_", "AIRFLOW", "STARLOOM_"))
-                and name != "STARLOOM_TEST_DATA"
-            ):
+            if name.startswith(
+                ("AWS_", "COS_", "TENCENTCLOUD_", "HADOOP_", "KAFKA_", "AIRFLOW", "STARLOOM_")
+            ) and not name.startswith("STARLOOM_TEST_"):
                 patch.delenv(name)
         patch.setenv("STARLOOM_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
@@ -56,10 +57,25 @@ def client(home):
     return Client()
 
 
+@pytest.fixture
+def world(tmp_path, monkeypatch):
+    monkeypatch.setenv("STARLOOM_HOME", str(tmp_path))
+    return World(tmp_path)
+
+
 @pytest.fixture(scope="session")
 def s3_server():
     with s3_servers.moto() as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def kafka():
+    """Clients of this module's tests reach it through the environment."""
+    with kafka_clusters.cluster() as cluster, pytest.MonkeyPatch.context() as patch:
+        for name, value in cluster.environment.items():
+            patch.setenv(name, value)
+        yield cluster
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The catalog's rules, with a backend that does what the test says and real manifests in a folder."""
+"""The catalog's rules for jobs and versions."""
 
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -7,104 +7,16 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from starloom.cluster.backend import Observation
-from starloom.cluster.planner import Capacity
 from starloom.errors import NotFoundError, SpecError, StarloomError
-from starloom.server import datasets, jobs, mounts, owners, retention, snapshots, submission, versions
+from starloom.server import datasets, jobs, mounts, owners, retention, snapshots
 from starloom.server.catalog import Catalog
 from starloom.server.controller import Controller
-from starloom.server.people import Caller
 from starloom.server.tables import Base, now
-from starloom.spec.api import JobRequest, PublishRequest, TaskOwner, UserOwner
+from starloom.spec.api import TaskOwner
 from starloom.spec.datasets import VersionRequest
-from starloom.spec.loading import load_spec
-from starloom.spec.manifest import BestEpoch, Manifest, Position, manifest_path
-from starloom.spec.snapshot import File, Snapshot
-from starloom.spec.work import Failure, Outcome, Progress, Result, Train
-from starloom.storage.checkpoints import write_manifest
-from starloom.storage.folder import FolderStore
-from tests.support.samples import spec_for
-
-ADMIN = Caller("admin", True, {"default": "owner"})
-SNAPSHOT = Snapshot(files=[File(url="/a.csv", size=1, version="1")])
-
-
-class Puppet:
-    """An attempt that the test plays."""
-
-    def __init__(self, assignment):
-        self.assignment, self.written, self.outcome, self.asked_to_stop = assignment, [], None, False
-        self.renewals = []
-
-    def checkpoint(self, **position):
-        path = manifest_path(self.assignment.attempt, len(self.written) + 1)
-        manifest = Manifest(position=Position(step=len(self.written), **position), parts=[])
-        self.written.append(write_manifest(FolderStore(0), f"{self.assignment.folder}/{path}", manifest))
-        return self.written[-1]
-
-
-class World:
-    def __init__(self, folder):
-        self.catalog, self.puppets, self.latest = Catalog(folder), {}, {}
-        self.controller = Controller(self.catalog, self)
-        with self.catalog.transaction() as session:
-            snapshots.add(session, "default", "admin", SNAPSHOT.files)
-
-    def capacity(self):
-        return Capacity(slots=2)
-
-    def start(self, name, assignment, credentials):
-        self.puppets[name] = self.latest[assignment.job] = Puppet(assignment)
-
-    def observe(self, name):
-        puppet = self.puppets[name]
-        return Observation(Progress(phase="", checkpoints=len(puppet.written)), puppet.outcome)
-
-    def stop(self, name):
-        self.puppets[name].asked_to_stop = True
-
-    def renew(self, name, credentials):
-        self.puppets[name].renewals.append(credentials.links)
-
-    def release(self, name):
-        assert self.puppets[name].outcome
-
-    def submit(self, key, owner=None, deadline=None, data_end=None, samples=SNAPSHOT.id, **sections):
-        work = Train(spec=load_spec(spec_for("x", **sections)).spec, samples=samples, data_end=data_end)
-        request = JobRequest(key=key, work=work, owner=owner or UserOwner(name="me"), deadline=deadline)
-        with self.catalog.transaction() as session:
-            job_id = submission.submit(session, self.catalog, ADMIN, "default", request).id
-        return self.job(job_id).id
-
-    def job(self, job_id):
-        self.controller.tick()
-        with self.catalog.transaction() as session:
-            return jobs.view(session, ADMIN, jobs.find(session, job_id), self)
-
-    def fail(self, job_id, cause):
-        self.latest[job_id].outcome = Outcome(failure=Failure(cause=cause, message=cause))
-        return self.job(job_id)
-
-    def succeed(self, job_id, auc=0.7):
-        puppet = self.latest[job_id]
-        puppet.outcome = Outcome(result=Result(checkpoint=puppet.checkpoint(), metrics={"auc": auc}))
-        return self.job(job_id)
-
-    def publish(self, reference):
-        with self.catalog.transaction() as session:
-            return versions.publish(
-                session, versions.find(session, "default", reference), PublishRequest(gate={"auc": ">= 0.6"})
-            )
-
-    def resolve(self, reference):
-        with self.catalog.transaction() as session:
-            return versions.find(session, "default", reference).label
-
-
-@pytest.fixture
-def world(tmp_path, monkeypatch):
-    monkeypatch.setenv("STARLOOM_HOME", str(tmp_path))
-    return World(tmp_path)
+from starloom.spec.manifest import BestEpoch
+from starloom.spec.work import Outcome, Result
+from tests.support.world import ADMIN, SNAPSHOT
 
 
 def task(try_number=1, max_tries=3, run="r"):

@@ -54,22 +54,28 @@ def _json_lines(table, path):
     path.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows))
 
 
+def as_example(row):
+    import tensorflow as tf
+
+    example = tf.train.Example()
+    for name, value in row.items():
+        feature = example.features.feature[name]
+        for item in value if isinstance(value, list) else [] if value is None else [value]:
+            if isinstance(item, float):
+                feature.float_list.value.append(item)
+            elif isinstance(item, int):
+                feature.int64_list.value.append(int(item))
+            else:
+                feature.bytes_list.value.append(str(item).encode())
+    return example.SerializeToString()
+
+
 def _tfrecord(table, path):
     import tensorflow as tf
 
     with tf.io.TFRecordWriter(str(path)) as writer:
         for row in table.to_pylist():
-            example = tf.train.Example()
-            for name, value in row.items():
-                feature = example.features.feature[name]
-                for item in value if isinstance(value, list) else [] if value is None else [value]:
-                    if isinstance(item, float):
-                        feature.float_list.value.append(item)
-                    elif isinstance(item, int):
-                        feature.int64_list.value.append(int(item))
-                    else:
-                        feature.bytes_list.value.append(str(item).encode())
-            writer.write(example.SerializeToString())
+            writer.write(as_example(row))
 
 
 def tfrecord_frames(content):

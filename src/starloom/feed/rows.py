@@ -2,8 +2,9 @@
 
 import mmap
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import psutil
@@ -47,6 +48,8 @@ class Rows:
         self._frozen: Frozen | None = None
         #: Every row whose recency was below this has been evicted, so this one number tells which.
         self.floor = 0
+        #: Seconds that changes have spent on keeping a snapshot whole.
+        self.stalled = 0.0
 
     @property
     def keys(self) -> Array:
@@ -79,7 +82,8 @@ class Rows:
     def touch(self, rows: Array, step: int) -> None:
         """Mark rows as used by a step. This must come before any change to their values."""
         if self._frozen:
-            self._frozen.preserve(rows)
+            with self._stalling():
+                self._frozen.preserve(rows)
         _stamp(self._marks, rows, _U(step))
 
     def put(self, keys: Array, steps: Array, values: Array, *, are_new: bool = False) -> None:
@@ -119,7 +123,8 @@ class Rows:
         if not self.count_below(recency):
             return
         if self._frozen:
-            self._frozen.released.wait()
+            with self._stalling():
+                self._frozen.released.wait()
         self.count = _compact(self._marks, self.values, self.count, _U(recency))
         self._reindex()
 
@@ -127,6 +132,12 @@ class Rows:
         """The rows touched after a step, as they are now. This costs a copy only of rows changed later."""
         self._frozen = Frozen(self._marks[: self.count], self.values[: self.count], since)
         return self._frozen
+
+    @contextmanager
+    def _stalling(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.stalled += time.perf_counter() - began
 
     def _reindex(self) -> None:
         # The index is rebuilt from the keys, so the old one can go first.

@@ -91,9 +91,8 @@ class StreamLoop:
             if taken:
                 is_amid = chunk.offsets is None
                 self._note(chunk)
-            is_due = checkpointer.is_due() and (step > self.position.step or bool(self._offsets))
-            votes = [batch.size, is_amid, asked_to_stop.is_set(), is_due, checkpointer.is_busy()]
-            rows, amid, stop, due, busy = map(int, self.team.sum(np.array(votes, float)))
+            votes = [batch.size, is_amid, len(self._offsets), asked_to_stop.is_set(), checkpointer.is_due(), checkpointer.is_busy()]
+            rows, amid, news, stop, due, busy = map(int, self.team.sum(np.array(votes, float)))
             if rows:
                 step, done = step + 1, done + rows
                 self._step(step, rows, chunk, batch)
@@ -102,9 +101,11 @@ class StreamLoop:
             is_draining = bool(amid and (stop or (due and is_free)))
             with self.reporter.timing("checkpoints"):
                 if stop and not amid:
-                    checkpointer.save(self._advance(step, done), self.trainee.freeze)
+                    if news:
+                        checkpointer.save(self._advance(step, done), self.trainee.freeze)
+                    checkpointer.settle()
                     raise StoppedError(f"Stopped on request after step {step}.")
-                starts = bool(due and is_free and not amid)
+                starts = bool(due and news and is_free and not amid)
                 position = self._advance(step, done) if starts else self.position
                 checkpointer.tend(position, self.trainee.freeze, due=starts, busy=bool(busy))
 

@@ -106,6 +106,9 @@ class Trainee:
         with self._reporter.timing("dense"):
             self._replica.apply(update, step.rate_scale)
         evict(self._shards.stores, self._spec.embeddings, step.number, tallies[-1], self._team)
+        for rows in self._shards.stores:
+            self._reporter.seconds["checkpoints"] += rows.stalled
+            rows.stalled = 0.0
         return Stepped(float(update[-1]), tallies[:-1], logits)
 
     def _gradients(

@@ -194,6 +194,8 @@ class Progress(Record):
     loss: float | None = None
     #: How many manifests this attempt has written.
     checkpoints: int = 0
+    #: Where its time has gone.
+    seconds: dict[str, float] = {}
     #: Of a stream: records not yet read, live metrics, what was left out, and the version that scores.
     lag: int | None = None
     metrics: Metrics = {}

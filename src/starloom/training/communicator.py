@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 import numpy as np
@@ -90,6 +90,12 @@ def _unpack(message: Array, like: Parcel) -> list[Array]:
         arrays.append(np.ndarray((length, *model.shape[1:]), model.dtype, message, start))
         start += arrays[-1].nbytes + -arrays[-1].nbytes % 8
     return arrays
+
+
+def preload() -> None:
+    """Import Horovod, if it is installed. This starts nothing."""
+    with suppress(StarloomError):
+        _Horovod()
 
 
 class _Horovod:

@@ -83,7 +83,11 @@ class Reporter:
         """Say that work is getting done. A job in which no worker says so has stalled."""
         if now or time.monotonic() - self._sent >= _PULSE_SECONDS:
             self._sent = time.monotonic()
-            self._send(self._progress.model_copy(update={**self.notes, "checkpoints": self.checkpoints}))
+            self._send(
+                self._progress.model_copy(
+                    update={**self.notes, "checkpoints": self.checkpoints, "seconds": dict(self.seconds)}
+                )
+            )
 
     def say(self, message: str) -> None:
         """Log something that every worker knows, once."""

@@ -29,6 +29,7 @@ def _warm_up() -> None:
         for module in _MODULES:
             import_module(module)
         import_module("starloom.feed.rehearsal").rehearse()
+        import_module("starloom.training.communicator").preload()
     except Exception:
         # A worker that needs what failed here fails too, where its user sees why.
         traceback.print_exc()
