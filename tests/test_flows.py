@@ -8,6 +8,7 @@ import pendulum
 import pytest
 
 from starloom.errors import SpecError
+from starloom.spec.work import Progress
 from tests.support.processes import starloom_json
 from tests.support.samples import spec_for
 
@@ -94,6 +95,53 @@ def test_a_manual_run_gets_the_last_whole_interval_in_the_dags_zone(schedule, ex
 
     run = SimpleNamespace(run_after=pendulum.datetime(2026, 3, 1, 17, tz="UTC"))
     assert fill("{start:%m-%d %H}/{end:%m-%d}", {"dag": flow(schedule=schedule), "dag_run": run}) == expected
+
+
+def online(**arguments):
+    from starloom.operators.flows import batch_online
+
+    start = pendulum.datetime(2026, 1, 1, 0, 30, tz="Asia/Shanghai")
+    given = {"spec": spec_for(None), "samples": "{start:%H}", "schedule": "@hourly", "start_date": start}
+    return batch_online("d", **given | arguments)
+
+
+def test_the_online_flow_catches_up_from_its_first_whole_interval_and_holds_rows_out_for_its_gate():
+    from starloom.operators.intervals import first_start
+
+    dag = online(publish_if={"auc": ">= served"}, if_missing="skip", default_args={"retries": 3}, tags=["a"])
+    [task] = dag.tasks
+    assert (dag.catchup, dag.tags, task.retries, task.if_missing) == (True, {"a"}, 3, "skip")
+    assert (task.spec.data.split.share, online().tasks[0].spec.data.split) == (0.05, None)
+    assert first_start({"dag": dag}) == pendulum.datetime(2026, 1, 1, 1, tz="Asia/Shanghai")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"samples": "clicks"}, "each run needs its own"),
+        ({"schedule": None}, "a lineage needs intervals"),
+        ({"if_mising": "skip"}, 'Did you mean "if_missing"'),
+        ({"if_broken": "ignore"}, 'neither "fail" nor "skip"'),
+        ({"spec": spec_for(None, training={"parent": "a@1"})}, "the lineage chooses each parent"),
+        ({"base": "daily", "base_end": pendulum.datetime(2026, 1, 1)}, "with its number"),
+    ],
+)
+def test_mistakes_in_the_online_flow_fail_when_the_dag_is_parsed(arguments, message):
+    with pytest.raises(SpecError, match=message):
+        online(**arguments)
+
+
+def test_a_stream_flow_needs_its_topic_and_objects_to_lag_and_poor_metrics_but_not_to_unknown_ones():
+    from starloom.operators.flows import streaming_training
+
+    with pytest.raises(SpecError, match="say which topic"):
+        streaming_training("d", spec=spec_for(None))
+    [task] = streaming_training("d", spec=spec_for(None, stream={"topic": "t"}), max_lag=9, publish_if={"auc": "> 0.6"}).tasks
+    assert task.objections(Progress(phase="", lag=9)) == []
+    assert task.objections(Progress(phase="", lag=10, metrics={"auc": 0.5})) == [
+        "10 records are waiting, and max_lag is 9.",
+        "Nothing is published: auc is 0.5, and must be > 0.6.",
+    ]
 
 
 def test_airflow_knows_the_connection_type_and_a_connection_reaches_its_server(client, monkeypatch):

@@ -150,6 +150,10 @@ def test_objects_are_read_whether_tensorflow_and_its_own_libcurl_come_first_or_l
     [
         ("starloom.cli.main", "tensorflow numba pyarrow boto3 kubernetes numpy airflow sqlalchemy"),
         ("starloom.dags.feed_batch_offline", "tensorflow numba pyarrow boto3 kubernetes"),
+        (
+            "starloom.dags.feed_batch_online, starloom.dags.feed_streaming_training, starloom.dags.feed_streaming_prediction",
+            "tensorflow numba pyarrow boto3 kubernetes confluent_kafka",
+        ),
         ("starloom.server.main", "tensorflow numba pyarrow airflow"),
         ("starloom.worker.rank, starloom.feed.learner", "airflow sqlalchemy kubernetes horovod"),
     ],

@@ -37,8 +37,8 @@ def build():
     known = {name: samples[name].unique() for name in ids}
     words = [f"{name}={word}" for name in ids for word in known[name].to_pylist()]
     rows = np.searchsorted(keys, np.concatenate([keys_of(known[name], salt_of(name)) for name in ids]))
-    given = {"ids": keras.Input([len(ids)], dtype="string"), "numbers": keras.Input([2 * len(numbers)])}
-    named = keras.layers.Lambda(lambda words: tf.constant([f"{name}=" for name in ids]) + words)(given["ids"])
+    given = {"ids": keras.Input([len(ids)], dtype="string", name="ids"), "numbers": keras.Input([2 * len(numbers)], name="numbers")}
+    named = keras.layers.Lambda(lambda words: tf.constant([f"{name}=" for name in ids]) + words, output_shape=(len(ids),))(given["ids"])
     embedding = keras.layers.Embedding(
         len(words) + 1, dim, weights=[np.vstack([np.zeros(dim), vectors[rows]])]
     )

@@ -10,13 +10,13 @@ from contextlib import suppress
 import psutil
 
 
-def eventually(condition, seconds=120, ignoring=()):
+def eventually(condition, seconds=120, ignoring=(), pause=0.1):
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with suppress(ignoring):
             if value := condition():
                 return value
-        time.sleep(0.1)
+        time.sleep(pause)
     raise AssertionError(f"Still not so after {seconds} s.")
 
 

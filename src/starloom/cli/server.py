@@ -33,7 +33,7 @@ def stop() -> None:
 @app.command()
 def watch_airflow(
     url: Annotated[str, typer.Argument(help="That Airflow's base_url, from its api section.")],
-    username: Annotated[str, typer.Option(prompt=True, help="A user who may read task instances.")],
+    username: Annotated[str, typer.Option(prompt=True, help="A user who may read DAGs and task instances.")],
     password: Annotated[
         str, typer.Option(prompt=True, hide_input=True, envvar="STARLOOM_AIRFLOW_PASSWORD", hidden=True)
     ],

@@ -1,6 +1,7 @@
 """The settings that a worker's libraries read from its environment."""
 
 import os
+from pathlib import Path
 
 from starloom.spec.job import Resources
 
@@ -28,7 +29,12 @@ def process_settings() -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | required
 
 
-def job_settings(resources: Resources) -> dict[str, str]:
-    """Those that TensorFlow reads when it is first used."""
+def job_settings(resources: Resources, compiled: Path | None = None) -> dict[str, str]:
+    """Those that TensorFlow reads when it is first used. `compiled` keeps XLA's programs for later jobs."""
     threads = resources.threads or max(1, len(os.sched_getaffinity(0)) // resources.workers)
-    return {"TF_NUM_INTRAOP_THREADS": str(threads)}
+    settings = {"TF_NUM_INTRAOP_THREADS": str(threads)}
+    if compiled:
+        # XLA finds a program by its graph alone, though it also divides the work among the threads.
+        flag = f'--tf_xla_persistent_cache_directory="{compiled}/{threads}"'
+        settings["TF_XLA_FLAGS"] = f"{os.environ.get('TF_XLA_FLAGS', '')} {flag}"
+    return settings

@@ -41,9 +41,9 @@ _NOISE = re.compile(
 
 
 class Launcher:
-    def __init__(self, folder: AttemptFolder, lock: int | None) -> None:
+    def __init__(self, folder: AttemptFolder, lock: int | None, compiled: Path | None) -> None:
         """The log is this process's own output. `lock` is a descriptor that workers must not hold."""
-        self._folder, self._lock = folder, lock
+        self._folder, self._lock, self._compiled = folder, lock, compiled
         self._assignment = Assignment.model_validate_json(folder.assignment.read_bytes())
         self._secrets = list(folder.read_credentials().secrets())
         self._workers: list[multiprocessing.context.ForkProcess] = []
@@ -70,7 +70,7 @@ class Launcher:
     def _start(self) -> None:
         """Workers are forked, and so have all that this process has imported."""
         code.unpack(self._assignment.code, self._folder.code)
-        os.environ.update(job_settings(self._assignment.resources))
+        os.environ.update(job_settings(self._assignment.resources, self._compiled))
         with socket.create_server(("127.0.0.1", 0), backlog=1024) as rendezvous:
             for rank in range(self._assignment.resources.workers):
                 reading, writing = os.pipe()
@@ -209,10 +209,10 @@ def run_here(assignment: Assignment, credentials: Credentials, scratch: Path, lo
     return Outcome.model_validate_json(folder.outcome.read_bytes())
 
 
-def launch(folder: AttemptFolder, lock: int | None = None) -> None:
+def launch(folder: AttemptFolder, lock: int | None = None, compiled: Path | None = None) -> None:
     write_private(folder.pid, str(os.getpid()))
-    Launcher(folder, lock).run()
+    Launcher(folder, lock, compiled).run()
 
 
 if __name__ == "__main__":
-    launch(AttemptFolder(Path(sys.argv[1])), *map(int, sys.argv[2:]))
+    launch(AttemptFolder(Path(sys.argv[1])), next(map(int, sys.argv[2:]), None))
