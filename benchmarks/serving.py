@@ -89,7 +89,7 @@ def measure_speed() -> dict[str, float]:
         with _ours(model) as port:
             our_scores, ours = asyncio.run(_profile(port, bodies))
         with _listening(
-            peer, process_settings() | job_settings(Resources(threads=1)) | {"TF_NUM_INTEROP_THREADS": "1"}
+            peer, process_settings() | job_settings(Resources(threads=1)) | {"TF_NUM_INTEROP_THREADS": "-1"}
         ) as port:
             their_scores, theirs = asyncio.run(_profile(port, bodies))
     print(f"{'clients':8}{'Starloom/s':>12}{'p99 ms':>8}{'Keras/s':>12}{'p99 ms':>8}")

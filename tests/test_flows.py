@@ -136,7 +136,9 @@ def test_a_stream_flow_needs_its_topic_and_objects_to_lag_and_poor_metrics_but_n
 
     with pytest.raises(SpecError, match="say which topic"):
         streaming_training("d", spec=spec_for(None))
-    [task] = streaming_training("d", spec=spec_for(None, stream={"topic": "t"}), max_lag=9, publish_if={"auc": "> 0.6"}).tasks
+    [task] = streaming_training(
+        "d", spec=spec_for(None, stream={"topic": "t"}), max_lag=9, publish_if={"auc": "> 0.6"}
+    ).tasks
     assert task.objections(Progress(phase="", lag=9)) == []
     assert task.objections(Progress(phase="", lag=10, metrics={"auc": 0.5})) == [
         "10 records are waiting, and max_lag is 9.",

@@ -20,7 +20,6 @@ from hypothesis import strategies as st
 
 from starloom.client import local_server
 from starloom.feed.keys import crossed, keys_of
-from starloom.serving import requests
 from starloom.serving.portable_score import cross, key_of
 from starloom.serving.predictor import Predictor
 from starloom.spec.loading import load_spec
@@ -218,7 +217,7 @@ def test_no_request_sees_half_an_update_and_evicted_rows_go(tmp_path, monkeypatc
     groups, read = set(), Checkpoint.read
     monkeypatch.setattr(Checkpoint, "read", lambda self, part: groups.add(part.group) or read(self, part))
     request, fresh, expected = (
-        requests.parse(json.dumps(REQUEST).encode()),
+        json.dumps(REQUEST).encode(),
         Predictor(releases[5], STORES),
         {},
     )
@@ -247,7 +246,7 @@ def test_no_request_sees_half_an_update_and_evicted_rows_go(tmp_path, monkeypatc
 def test_each_release_is_scored_with_its_own_code(client, tmp_path):
     samples, request = (
         write_parts(tmp_path / "clicks", clicks(200)),
-        requests.parse(json.dumps(REQUEST).encode()),
+        json.dumps(REQUEST).encode(),
     )
     predictor = None
     for factor in (1, -1):

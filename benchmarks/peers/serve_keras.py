@@ -37,8 +37,13 @@ def build():
     known = {name: samples[name].unique() for name in ids}
     words = [f"{name}={word}" for name in ids for word in known[name].to_pylist()]
     rows = np.searchsorted(keys, np.concatenate([keys_of(known[name], salt_of(name)) for name in ids]))
-    given = {"ids": keras.Input([len(ids)], dtype="string", name="ids"), "numbers": keras.Input([2 * len(numbers)], name="numbers")}
-    named = keras.layers.Lambda(lambda words: tf.constant([f"{name}=" for name in ids]) + words, output_shape=(len(ids),))(given["ids"])
+    given = {
+        "ids": keras.Input([len(ids)], dtype="string", name="ids"),
+        "numbers": keras.Input([2 * len(numbers)], name="numbers"),
+    }
+    named = keras.layers.Lambda(
+        lambda words: tf.constant([f"{name}=" for name in ids]) + words, output_shape=(len(ids),)
+    )(given["ids"])
     embedding = keras.layers.Embedding(
         len(words) + 1, dim, weights=[np.vstack([np.zeros(dim), vectors[rows]])]
     )
@@ -73,4 +78,7 @@ async def score(request: Request):
 
 
 gc.freeze()
-uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[4]), log_level="warning", access_log=False)
+gc.set_threshold(50_000)
+uvicorn.run(
+    app, host="127.0.0.1", port=int(sys.argv[4]), log_level="warning", access_log=False, proxy_headers=False
+)

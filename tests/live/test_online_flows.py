@@ -32,15 +32,23 @@ def topics(kafka):
 def dags(tmp_path_factory, topics):
     folder = tmp_path_factory.mktemp("dags")
     shutil.copy(Path(__file__).with_name("online_dags.py"), folder)
-    settings = {"spec": spec_for(None, **SECTIONS), "topics": {name: topics[name] for name in ("requests", "scores")}}
+    settings = {
+        "spec": spec_for(None, **SECTIONS),
+        "topics": {name: topics[name] for name in ("requests", "scores")},
+    }
     (folder / "settings.json").write_text(json.dumps(settings))
-    (folder / "stream.yaml").write_text(yaml.safe_dump(stream_spec("live", topics["clicks"], {"live_rows": 2000})))
+    (folder / "stream.yaml").write_text(
+        yaml.safe_dump(stream_spec("live", topics["clicks"], {"live_rows": 2000}))
+    )
     return folder
 
 
 @pytest.fixture(scope="module")
 def up(home, dags, kafka):
-    connection = {"conn_type": "kafka", "extra": kafka.settings | {"sasl.password": SECRET, "group.id": "other"}}
+    connection = {
+        "conn_type": "kafka",
+        "extra": kafka.settings | {"sasl.password": SECRET, "group.id": "other"},
+    }
     up = Up(home, dags, {"AIRFLOW_CONN_EVENTS": json.dumps(connection), "KAFKA_BOOTSTRAP_SERVERS": ""})
     yield up
     up.stop()
@@ -62,7 +70,9 @@ def in_order(places, scratch):
 
 
 def runs_of(up, dag):
-    return up.call("GET", f"/dags/{dag}/dagRuns", params={"limit": 100, "order_by": "logical_date"})["dag_runs"]
+    return up.call("GET", f"/dags/{dag}/dagRuns", params={"limit": 100, "order_by": "logical_date"})[
+        "dag_runs"
+    ]
 
 
 def ended(up, dag, count):
@@ -93,7 +103,10 @@ def test_a_backfill_beside_the_live_schedule_ends_as_if_trained_in_order(up, cli
     assert [run.task("train")["try_number"] for run in runs] == [1] * 4 + [2] + [1] * 27
     assert "It waits for" in runs[30].log("train")
 
-    assert [link.model for link in client.lineages.links("backfilled")] == [*(f"backfilled@{32 - n}" for n in range(32)), None]
+    assert [link.model for link in client.lineages.links("backfilled")] == [
+        *(f"backfilled@{32 - n}" for n in range(32)),
+        None,
+    ]
     eventually(lambda: not client.jobs(active=True))
     served = client.release_of("backfilled").checkpoint
     assert served.layers[0].stands_for
@@ -114,8 +127,18 @@ def test_the_hour_that_comes_twice_is_trained_once_and_a_missing_one_is_skipped_
     write_hours(dags / "autumn", [0, 1, 3])
     up.unpause("autumn")
     runs = ended(up, "autumn", 5)
-    assert [run.task("train")["state"] for run in runs] == ["success", "skipped", "success", "skipped", "success"]
-    assert [client.snapshot(v.train).files[0].url.split("/")[-2] for v in client.versions("autumn")] == ["01-03", "01-01", "01-00"]
+    assert [run.task("train")["state"] for run in runs] == [
+        "success",
+        "skipped",
+        "success",
+        "skipped",
+        "success",
+    ]
+    assert [client.snapshot(v.train).files[0].url.split("/")[-2] for v in client.versions("autumn")] == [
+        "01-03",
+        "01-01",
+        "01-00",
+    ]
     events = up.call("GET", "/assets/events", params={"source_dag_id": "autumn"})["asset_events"]
     assert sorted(event["extra"]["model"] for event in events) == ["autumn@1", "autumn@2", "autumn@3"]
 
@@ -124,13 +147,20 @@ def test_the_example_runs(up, client):
     up.unpause("feed_batch_online")
     ended(up, "feed_batch_online", 4)
     version = client.version("demo-ctr-hourly")
-    assert (version.model, version.metrics["auc"] > version.metrics["served/auc"]) == ("demo-ctr-hourly@4", True)
+    assert (version.model, version.metrics["auc"] > version.metrics["served/auc"]) == (
+        "demo-ctr-hourly@4",
+        True,
+    )
     assert up.call("GET", "/importErrors")["import_errors"] == []
 
 
-def test_dags_keep_streams_alive_roll_them_report_on_them_and_stop_them(up, client, home, dags, kafka, topics):
+def test_dags_keep_streams_alive_roll_them_report_on_them_and_stop_them(
+    up, client, home, dags, kafka, topics
+):
     def job_of(kind, after=0):
-        return eventually(lambda: [job for job in client.jobs(active=True) if job.kind == kind and job.id > after])[0]
+        return eventually(
+            lambda: [job for job in client.jobs(active=True) if job.kind == kind and job.id > after]
+        )[0]
 
     kafka.send(topics["clicks"], clicks(9000).to_pylist())
     up.unpause("training")
@@ -149,12 +179,18 @@ def test_dags_keep_streams_alive_roll_them_report_on_them_and_stop_them(up, clie
     spec = dags / "stream.yaml"
     spec.write_text(spec.read_text().replace("live_rows: 2000", "live_rows: 1000"))
     second = job_of("train_stream", first.id)
-    kafka.send(topics["clicks"], [row | {"click": 1 - row["click"]} for row in clicks(700, seed=2).to_pylist()])
+    kafka.send(
+        topics["clicks"], [row | {"click": 1 - row["click"]} for row in clicks(700, seed=2).to_pylist()]
+    )
     last = reach(client, second.id, 10_000)
     assert (second.replaces, last.samples, last.published) == (first.id, 700, None)
 
     def failures():
-        failed = (Run(up, "training", run["dag_run_id"]) for run in runs_of(up, "training") if run["state"] == "failed")
+        failed = (
+            Run(up, "training", run["dag_run_id"])
+            for run in runs_of(up, "training")
+            if run["state"] == "failed"
+        )
         return "".join(run.log("train") for run in failed)
 
     eventually(lambda: "Nothing is published: auc is" in failures(), pause=2)
@@ -162,5 +198,8 @@ def test_dags_keep_streams_alive_roll_them_report_on_them_and_stop_them(up, clie
         up.call("PATCH", f"/dags/{dag}", json={"is_paused": True})
     eventually(lambda: not client.jobs(active=True))
     ended_job = client.job(second.id)
-    assert (ended_job.failure.message, [a.failure.cause for a in ended_job.attempts]) == ("Its DAG is paused.", ["stopped"])
+    assert (ended_job.failure.message, [a.failure.cause for a in ended_job.attempts]) == (
+        "Its DAG is paused.",
+        ["stopped"],
+    )
     assert [path for path in home.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()] == []

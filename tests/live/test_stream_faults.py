@@ -6,8 +6,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from tests.support import kafka as clusters
 from tests.support.processes import eventually, is_gone, launcher_of, server_of
 from tests.support.streams import counting_spec, counts, numbered, reach, running, stop
@@ -33,7 +31,13 @@ def test_a_stream_that_is_killed_20_times_and_resized_trains_each_record_once(cl
                 for attempt in range(1, 5):
                     launcher = launcher_of(home, job, attempt)
                     if chance.random() < 0.8:
-                        eventually(lambda: len((now := running(client, job)).attempts) == attempt and now.progress and now.progress.checkpoints)  # noqa: B023
+                        eventually(
+                            lambda: (
+                                len((now := running(client, job)).attempts) == attempt
+                                and now.progress
+                                and now.progress.checkpoints
+                            )
+                        )
                     ranks = eventually(lambda: len(found := launcher.children()) == workers and found)  # noqa: B023
                     time.sleep(chance.uniform(0, 0.5))
                     if attempt == 3 and workers == 3:
@@ -48,7 +52,12 @@ def test_a_stream_that_is_killed_20_times_and_resized_trains_each_record_once(cl
     reach(client, job, sent[0])
     stop(client, job)
 
-    causes = [a.failure.cause for each in client.jobs(limit=1000) if each.kind == "train_stream" for a in each.attempts]
+    causes = [
+        a.failure.cause
+        for each in client.jobs(limit=1000)
+        if each.kind == "train_stream"
+        for a in each.attempts
+    ]
     assert (causes.count("crash"), sent[0] > 10_000) == (20, True)
     assert counts(client, "hunted", sent[0]) == [1] * sent[0]
 

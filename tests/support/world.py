@@ -1,7 +1,5 @@
 """A catalog and its controller, with a backend that does what the test says and real manifests in a folder."""
 
-
-
 from starloom.cluster.backend import Observation
 from starloom.cluster.planner import Capacity
 from starloom.server import jobs, snapshots, submission, versions

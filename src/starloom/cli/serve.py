@@ -3,6 +3,7 @@
 import gc
 import os
 import secrets
+import sys
 from typing import Annotated
 
 import typer
@@ -26,6 +27,10 @@ def serve(
     as_json: AsJson = False,
 ) -> None:
     """Score requests over HTTP. A bare name follows what is served. The token is $STARLOOM_SERVE_TOKEN."""
+    # The inter-op pool would only add a hand-over between threads to each batch.
+    settings = process_settings() | job_settings(Resources(threads=1)) | {"TF_NUM_INTEROP_THREADS": "-1"}
+    if not settings.items() <= os.environ.items():  # some are read only when a process starts
+        os.execve(sys.executable, sys.orig_argv, os.environ | settings)
     client = Client()
     client.version(model)
     listener, url = listen(host, port)
@@ -34,7 +39,6 @@ def serve(
         if not (token_file := home() / "serve.token").exists():
             write_private(token_file, secrets.token_urlsafe(32))
         token = token_file.read_text().strip()
-    os.environ.update(process_settings() | job_settings(Resources(threads=1)))
     try:
         import uvicorn
 
@@ -50,6 +54,8 @@ def serve(
         {"url": url, "model": follower.predictor.release.model, "token_file": token_file and str(token_file)},
         as_json,
     )
-    uvicorn.Server(uvicorn.Config(create_app(follower, token), log_level="warning", access_log=False)).run(
-        [listener]
-    )
+    uvicorn.Server(
+        uvicorn.Config(
+            create_app(follower, token), log_level="warning", access_log=False, proxy_headers=False
+        )
+    ).run([listener])

@@ -1,6 +1,8 @@
 """From Arrow columns to keys, numbers and labels. No Python object is made for a value."""
 
+from collections.abc import Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import Literal
 
 import numpy as np
@@ -38,9 +40,8 @@ class Decoder:
         numbers = [f.source for f in (*features.numeric, *self._vectors)]
         numbers += filter(None, [*data.label, data.weight] if self._labelled else [])
         self._names = list(filter(None, [*ids, *numbers, *weights]))
-        exact = data.stored_columns(
-            *filter(None, [*ids, *weights]), *set(self._names).intersection(data.derived)
-        )
+        self._derived = [name for name in self._names if name in data.derived]
+        exact = data.stored_columns(*filter(None, [*ids, *weights]), *self._derived)
         lists = [[f.source, getattr(f, "weights", None)] for f in features.lists if not f.separator]
         self.columns = Columns(
             data.stored_columns(*self._names),
@@ -49,14 +50,17 @@ class Decoder:
             lists=frozenset(name for names in lists for name in names if name),
         )
 
-    def __call__(self, batch: pa.RecordBatch) -> Rows:
-        columns = Derived(batch, self._spec.data, self._names)
-        rows: Rows = {NUMBERS: self._numeric(columns)}
+    def __call__(self, batch: pa.RecordBatch, known: Mapping[str, Array] = MappingProxyType({})) -> Rows:
+        """`known` has, by name, the keys or numbers of features that are decoded already."""
+        columns = Derived(batch, self._spec.data, self._derived)
+        rows: Rows = {NUMBERS: self._numeric(columns, known)}
         for group in self._groups:
             if feature := group.bag or group.sequence:
                 rows |= self._lists(columns, group, feature)
             else:
-                rows[group.name] = _side_by_side([self._ids(columns, f) for f in group.features])
+                rows[group.name] = _side_by_side(
+                    [known[f.name] if f.name in known else self._ids(columns, f) for f in group.features]
+                )
         if self._vectors:
             rows[VECTORS] = np.hstack([_vectors(columns, f.source, f.size) for f in self._vectors])
         if self._labelled:
@@ -70,12 +74,14 @@ class Decoder:
             rows[USERS] = self._ids(columns, IdFeature(name=self._user))
         return rows
 
-    def _numeric(self, columns: Derived) -> Array:
+    def _numeric(self, columns: Derived, known: Mapping[str, Array]) -> Array:
         """The numeric features, in float64 so that timestamps keep their seconds. NaN is missing."""
         found = []
         for feature in self._spec.features.numeric:
-            with values.naming(f'number "{feature.source}"', "a number"):
-                found.append(values.numbers_of(columns[feature.source], columns.locale).view(np.uint64))
+            if (numbers := known.get(feature.name)) is None:
+                with values.naming(f'number "{feature.source}"', "a number"):
+                    numbers = values.numbers_of(columns[feature.source], columns.locale)
+            found.append(numbers.view(np.uint64))
         return _side_by_side(found).view(np.float64) if found else np.empty((columns.size, 0))
 
     def _ids(self, columns: Derived, feature: IdFeature) -> Array:
@@ -139,7 +145,7 @@ def _vectors(columns: Derived, name: str, size: int) -> Array:
 
 def _side_by_side(columns: list[Array]) -> Array:
     """Rows are shuffled, so each row's values should lie together."""
-    return _transpose(np.stack(columns))
+    return _transpose(np.concatenate(columns).reshape(len(columns), -1))
 
 
 @kernel

@@ -46,13 +46,16 @@ def keys_of(ids: pa.Array, salt: np.uint64) -> Array:
         return _keys_of_floats(ids, salt)
     if pa.types.is_nested(kind):
         raise TypeError(kind)
-    if not is_text(kind):
-        ids = ids.cast(pa.string())
-    ids = ids.cast(pa.binary())
+    ids = ids if is_text(kind) else ids.cast(pa.string())
+    return keys_of_columns(ids.cast(pa.binary()), np.array([salt], _U)).reshape(-1)
+
+
+def keys_of_columns(ids: pa.Array, salts: Array) -> Array:
+    """For columns of text that are equally long and laid end to end. Gives [column, row]."""
     ids = ids.fill_null(b"") if ids.null_count else ids
     _, offsets, content = ids.buffers()
     bounds = np.frombuffer(memoryview(offsets).toreadonly(), np.int32, len(ids) + 1, 4 * ids.offset)
-    return _hash_texts(bounds, np.frombuffer(memoryview(content or b"").toreadonly(), np.uint8), salt)
+    return _hash_texts(bounds, np.frombuffer(memoryview(content or b"").toreadonly(), np.uint8), salts)
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -145,8 +148,15 @@ def _word_at(text: Array, start: int, stop: int) -> np.uint64:
 
 
 @kernel
-def _hash_texts(bounds: Array, text: Array, salt: np.uint64) -> Array:
-    keys = np.zeros(len(bounds) - 1, _U)
+def _hash_texts(bounds: Array, text: Array, salts: Array) -> Array:
+    keys = np.zeros((len(salts), (len(bounds) - 1) // len(salts)), _U)
+    for column, salt in enumerate(salts):
+        _hash_column(bounds[column * keys.shape[1] :], text, salt, keys[column])
+    return keys
+
+
+@inline
+def _hash_column(bounds: Array, text: Array, salt: np.uint64, keys: Array) -> None:
     for i in range(len(keys)):
         start, stop = bounds[i] + 0, bounds[i + 1] + 0  # as 64 bits
         while start < stop and text[_U(start)] == _SPACE:
@@ -172,4 +182,3 @@ def _hash_texts(bounds: Array, text: Array, salt: np.uint64) -> Array:
             start += 8
             key = mix(key ^ _word_at(text, start, stop))
         keys[i] = max(key, _U(1))
-    return keys

@@ -91,7 +91,14 @@ class StreamLoop:
             if taken:
                 is_amid = chunk.offsets is None
                 self._note(chunk)
-            votes = [batch.size, is_amid, len(self._offsets), asked_to_stop.is_set(), checkpointer.is_due(), checkpointer.is_busy()]
+            votes = [
+                batch.size,
+                is_amid,
+                len(self._offsets),
+                asked_to_stop.is_set(),
+                checkpointer.is_due(),
+                checkpointer.is_busy(),
+            ]
             rows, amid, news, stop, due, busy = map(int, self.team.sum(np.array(votes, float)))
             if rows:
                 step, done = step + 1, done + rows

@@ -4,13 +4,11 @@ import asyncio
 from collections.abc import Callable, Sequence
 
 from starloom.serving.predictor import Answer, Predictor
-from starloom.serving.requests import Request
-from starloom.storage.formats.records import BadRecordError
 from starloom.training.dead_letters import sifted
 
-_BATCH_ROWS = 1024
+_BATCH_BYTES = 2**19
 
-_Waiting = tuple[Request, "asyncio.Future[Answer]"]
+_Waiting = tuple[bytes, "asyncio.Future[Answer]"]
 
 
 class Batching:
@@ -22,26 +20,24 @@ class Batching:
     def __init__(self, predictor: Predictor, note_batch: Callable[[int], None]) -> None:
         self._predictor, self._note_batch = predictor, note_batch
         self._waiting: list[_Waiting] = []
-        self._rows = 0
+        self._bytes = 0
 
-    async def score(self, request: Request) -> Answer:
+    async def score(self, request: bytes) -> Answer:
         loop = asyncio.get_running_loop()
-        if self._rows + len(request.candidates) > _BATCH_ROWS:
+        if self._bytes + len(request) > _BATCH_BYTES:
             self._flush()
         if not self._waiting:
             loop.call_soon(self._flush)
         answer: asyncio.Future[Answer] = loop.create_future()
         self._waiting.append((request, answer))
-        self._rows += len(request.candidates)
+        self._bytes += len(request)
         return await answer
 
     def _flush(self) -> None:
         waiting = [each for each in self._waiting if not each[1].cancelled()]
-        self._waiting, self._rows = [], 0
+        self._waiting, self._bytes = [], 0
         try:
-            for _ in sifted(
-                waiting, self._answer, lambda each, reason: each[1].set_exception(BadRecordError(reason))
-            ):
+            for _ in sifted(waiting, self._answer, lambda each, error: each[1].set_exception(error)):
                 pass
         except Exception as error:
             for _, answer in waiting:

@@ -17,6 +17,7 @@ from starloom.serving.batching import Batching
 from starloom.serving.following import Follower
 from starloom.serving.monitoring import Monitor
 from starloom.storage.formats.records import BadRecordError
+from starloom.training.source import BadValueError
 
 
 def create_app(follower: Follower, token: str) -> Starlette:
@@ -36,14 +37,13 @@ def create_app(follower: Follower, token: str) -> Starlette:
         began = time.perf_counter()
         try:
             guard(request)
-            parsed = requests.parse(await _body(request))
-            response = _json(await batching.score(parsed))
-            monitor.candidates.inc(len(parsed.candidates))
+            response = _json(answer := await batching.score(await _body(request)))
+            monitor.candidates.inc(len(answer["score"]))
         except HTTPException as error:
             response = refuse(request, error)
         except TooLargeError as error:
             response = _problem(413, f"This is too large: {error}")
-        except (BadRecordError, ClientDisconnect) as error:
+        except (BadRecordError, BadValueError, ClientDisconnect) as error:
             response = _problem(422, f"This cannot be scored: {error}")
         monitor.requests.labels(response.status_code).inc()
         monitor.seconds.observe(time.perf_counter() - began)

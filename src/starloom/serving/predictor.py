@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from starloom.feed.batch import Batcher
-from starloom.feed.decoding import Decoder
 from starloom.feed.layout import DENSE, SCALER, dims_of
 from starloom.feed.metrics import correction_of, scores_of
 from starloom.feed.network import build_model, own_code
 from starloom.feed.scaling import Scaler
 from starloom.jit import Array
 from starloom.serving import tables
-from starloom.serving.requests import Request, rows_of
+from starloom.serving.requests import Request, RequestDecoder
 from starloom.spec.release import Release
 from starloom.spec.work import score_columns
 from starloom.storage.checkpoints import Checkpoint
@@ -26,7 +25,7 @@ from starloom.storage.stores import Stores
 from starloom.training.replica import Replica, padded
 
 #: XLA compiles each batch size, so there are few, and all are compiled before a request meets them.
-_SIZES = (16, 128, 256, 512, 1024)
+_SIZES = (16, 64, 128, 256, 384, 512, 768, 1024)
 
 Answer = dict[str, Any]
 
@@ -34,13 +33,13 @@ Answer = dict[str, Any]
 @dataclass(frozen=True)
 class _Loaded:
     release: Release
-    decoder: Decoder
+    decoder: RequestDecoder
     batcher: Batcher
     replica: Replica
     views: dict[int, tables.View]
 
     def logits(self, requests: Sequence[Request]) -> Array:
-        batch = self.batcher.prepare(self.decoder(rows_of(requests, self.decoder.columns.names)))
+        batch = self.batcher.prepare(self.decoder(requests))
         inputs = batch.inputs({dim: self.views[dim].vectors(found.keys) for dim, found in batch.keys.items()})
         pieces = []
         for start in range(0, batch.size, _SIZES[-1]):
@@ -67,23 +66,21 @@ class Predictor:
     def rows(self) -> int:
         return sum(view.main.count for view in self._loaded.views.values())
 
-    def score(self, requests: Sequence[Request]) -> list[Answer]:
-        """Raises `BadRecordError` or `BadValueError` if any request is bad."""
+    def score(self, bodies: Sequence[bytes]) -> list[Answer]:
+        """Raises `BadRecordError`, `BadValueError` or `TooLargeError` if any request is bad."""
         with self._lock:
             loaded = self._loaded
-            release, names = loaded.release, loaded.decoder.columns.names
-            absent = [_absent(request, names) for request in requests if request.candidates]
-            logits = loaded.logits(requests) if absent else np.empty((0, len(release.spec.data.label)))
+            requests, release = list(map(loaded.decoder.read, bodies)), loaded.release
+            bounds = list(accumulate((len(request.spans) for request in requests), initial=0))
+            logits = loaded.logits(requests) if bounds[-1] else np.empty((0, len(release.spec.data.label)))
         if not np.isfinite(logits).all():
             raise BadRecordError("the model's output is not a finite number. Look for extreme values.")
-        self.absent.update(name for lacking in absent for name in lacking)
+        self.absent.update(name for request in requests for name in request.absent)
         columns = dict(zip(score_columns(release.spec), scores_of(release.spec, logits), strict=True))
         return [
             {"model": release.model, "revision": release.revision}
             | {name: scores[start:stop].tolist() for name, scores in columns.items()}
-            for start, stop in pairwise(
-                accumulate((len(request.candidates) for request in requests), initial=0)
-            )
+            for start, stop in pairwise(bounds)
         ]
 
     def move_to(self, release: Release) -> None:
@@ -111,25 +108,17 @@ class Predictor:
         layers, views = checkpoint.layers_after(since), held.views if held and since else {}
         views = {dim: tables.load(dim, views.get(dim), layers, pulse) for dim in dims_of(spec)}
         dense, batcher = checkpoint.state(DENSE), Batcher(spec, Scaler.from_state(checkpoint.state(SCALER)))
+        decoder = held.decoder if held and held.release.spec == spec else RequestDecoder(spec)
         if held and _shape(held.release) == _shape(release):
-            return _Loaded(release, Decoder(spec, "predict"), batcher, held.replica, views), dense
+            return _Loaded(release, decoder, batcher, held.replica, views), dense
         with own_code(release.code):
-            loaded = _Loaded(release, Decoder(spec, "predict"), batcher, Replica(build_model(spec)), views)
+            loaded = _Loaded(release, decoder, batcher, Replica(build_model(spec)), views)
             loaded.replica.load(dense)
             for size in _SIZES:
-                loaded.logits([Request({}, [{}] * size, set())])
+                loaded.logits([decoder.blank(size)])
                 pulse()
         return loaded, None
 
 
 def _shape(release: Release) -> object:
     return release.spec.features, release.spec.model, release.spec.data.label, release.code
-
-
-def _absent(request: Request, names: Sequence[str]) -> list[str]:
-    """An input that is absent is missing, so that a release with a new feature breaks no client."""
-    lacking = [name for name in names if name not in request.own_names and name not in request.context]
-    lacking = [name for name in lacking if not request.has(name)]
-    if len(lacking) == len(names):
-        raise BadRecordError(f"this names none of the model's inputs, such as {', '.join(names[:10])}.")
-    return lacking

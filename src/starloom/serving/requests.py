@@ -1,16 +1,28 @@
-"""A request is one context and its candidates. Several are turned into one batch of rows."""
+"""From requests to decoded rows: one for each candidate, which takes from its context what it lacks.
+
+A batch is so small that its cost is in objects and calls. So all columns of simple ids are decoded as one,
+straight from the text, and so are those of simple numbers. The rest go the way of any other samples.
+"""
 
 from collections.abc import Sequence
-from itertools import repeat
+from contextlib import suppress
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from starloom.errors import TooLargeError
+from starloom.feed.decoding import Decoder
+from starloom.feed.keys import keys_of_columns, salt_of
+from starloom.jit import Array
+from starloom.serving.scanning import lay_out, scan
+from starloom.spec.features import Feature
+from starloom.spec.job import Spec
 from starloom.storage.formats.json_lines import column_of, value_at
 from starloom.storage.formats.records import BadRecordError
+from starloom.training.reader import Rows
 
 MAX_REQUEST_BYTES = 4 * 2**20
 MAX_CANDIDATES = 10_000
@@ -18,27 +30,132 @@ MAX_CANDIDATES = 10_000
 _SHAPE = 'write it like {"context": {"user_id": 7}, "candidates": [{"item_id": 1}, {"item_id": 2}]}.'
 
 
-class Request(NamedTuple):
-    context: dict[str, Any]
-    candidates: list[dict[str, Any]]
-    #: The names that any candidate has.
-    own_names: set[str]
-
-    def has(self, name: str) -> bool:
-        return any(key in self.context or key in self.own_names for key in (name, name.partition(".")[0]))
-
-
 def check_size(size: int) -> None:
     if size > MAX_REQUEST_BYTES:
         raise TooLargeError(f"a request may hold at most {MAX_REQUEST_BYTES >> 20} MiB.")
 
 
-def parse(body: bytes) -> Request:
-    check_size(len(body))
+class Request(NamedTuple):
+    text: bytes
+    #: The start and stop of each [candidate, key], or zeros.
+    spans: Array
+    #: The inputs that it does not name.
+    absent: list[str]
+
+
+class RequestDecoder:
+    def __init__(self, spec: Spec) -> None:
+        self._decoder, features, data = Decoder(spec, "predict"), spec.features, spec.data
+        self._names = self._decoder.columns.names
+        # "a.b" may be a key, or "b" within the object "a".
+        keys = list(dict.fromkeys([*self._names, *(name.partition(".")[0] for name in self._names)]))
+        self._places = {key: place for place, key in enumerate(keys)}
+        self._keys = np.frombuffer(b"".join(map(to_json, keys)), np.uint8)
+        self._bounds = np.cumsum([0, *(len(to_json(key)) for key in keys)])
+        self._ids, self._numbers = (
+            [f for f in kind if f.source not in data.derived and "." not in f.source]
+            for kind in (features.categorical, features.numeric)
+        )
+        self._salts = np.array(
+            [salt_of(f.table_name) for f in features.categorical if f in self._ids], np.uint64
+        )
+        others = [f.source for f in features.all if f not in (*self._ids, *self._numbers)]
+        self._others = data.stored_columns(*others, *(f.weights for f in features.multi_valued if f.weights))
+
+    def read(self, body: bytes) -> Request:
+        check_size(len(body))
+        fits, spans = self._scan(body, is_plain=False)
+        if not fits or not (body.isascii() or _is_utf8(body)):
+            fits, spans = self._scan(body := _plainly(body), is_plain=True)
+            assert fits
+        absent = []
+        if len(spans) and not (is_named := spans[:, :, 1].any(axis=0)).all():
+            absent = [
+                n
+                for n in self._names
+                if not is_named[[self._places[n], self._places[n.partition(".")[0]]]].any()
+            ]
+        # Otherwise what is absent is missing, so that a release with a new feature breaks no client.
+        if len(absent) == len(self._names):
+            raise BadRecordError(f"this names none of the model's inputs, such as {', '.join(absent[:10])}.")
+        return Request(body, spans, absent)
+
+    def blank(self, rows: int) -> Request:
+        """One whose candidates have no values."""
+        return Request(b"", self._scan(to_json({"candidates": [{}] * rows}), is_plain=True)[1], [])
+
+    def __call__(self, requests: Sequence[Request]) -> Rows:
+        text, spans = requests[0].text, requests[0].spans
+        if len(requests) > 1:
+            starts = np.cumsum([0, *(len(request.text) for request in requests[:-1])], dtype=np.int32)
+            text = b"".join(request.text for request in requests)
+            spans = np.concatenate(
+                [r.spans + (r.spans > 0) * start for r, start in zip(requests, starts, strict=True)]
+            )
+        known = self._decode_simple(text, spans, self._ids, are_ids=True)
+        known |= self._decode_simple(text, spans, self._numbers, are_ids=False)
+        rest = [*self._others, *(f.source for f in (*self._ids, *self._numbers) if f.name not in known)]
+        columns = {name: column_of(self._values(text, spans, name)) for name in rest}
+        return self._decoder(pa.record_batch(columns or {"": pa.nulls(len(spans))}), known)
+
+    def _scan(self, body: bytes, *, is_plain: bool) -> tuple[bool, Array]:
+        return scan(np.frombuffer(body, np.uint8), self._keys, self._bounds, is_plain, MAX_CANDIDATES)
+
+    def _decode_simple(
+        self, text: bytes, spans: Array, features: Sequence[Feature], *, are_ids: bool
+    ) -> dict[str, Array]:
+        if not features:
+            return {}
+        places = np.array([self._places[feature.source] for feature in features])
+        offsets, content, is_simple = lay_out(np.frombuffer(text, np.uint8), spans, places, are_ids)
+        words = pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(content))
+        with suppress(pa.ArrowInvalid):
+            found = (
+                keys_of_columns(words, self._salts)
+                if are_ids
+                else words.cast(pa.float64()).to_numpy().reshape(len(places), -1)
+            )
+            return dict(
+                compress(zip((feature.name for feature in features), found, strict=True), is_simple.tolist())
+            )
+        return {}
+
+    def _values(self, text: bytes, spans: Array, name: str) -> list[Any]:
+        # A context's value is parsed once.
+        distinct, places = np.unique(
+            np.ascontiguousarray(spans[:, self._places[name]]).view(np.int64), return_inverse=True
+        )
+        found = [
+            _parse(text[start:stop]) if stop else None
+            for start, stop in distinct.view(np.int32).reshape(-1, 2).tolist()
+        ]
+        values = [found[place] for place in places.reshape(-1).tolist()]
+        outer, dot, inner = name.partition(".")
+        if not dot:
+            return values
+        objects = self._values(text, spans, outer)
+        return [
+            value_at(each, inner) if value is None else value
+            for value, each in zip(values, objects, strict=True)
+        ]
+
+
+def _is_utf8(body: bytes) -> bool:
+    with suppress(UnicodeDecodeError):
+        return bool(body.decode())
+    return False
+
+
+def _parse(text: bytes) -> Any:
     try:
-        given = from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings="keys")
+        return from_json(text)
     except ValueError as error:
         raise BadRecordError(f"this is not JSON ({error}).") from None
+
+
+def _plainly(body: bytes) -> bytes:
+    """The same request written in the plainest way, or what is wrong with it."""
+    given = _parse(body.removeprefix(b"\xef\xbb\xbf"))
     if not isinstance(given, dict) or not isinstance(candidates := given.get("candidates"), list):
         raise BadRecordError(f'this has no list of "candidates"; {_SHAPE}')
     if len(candidates) > MAX_CANDIDATES:
@@ -50,25 +167,4 @@ def parse(body: bytes) -> Request:
     context = {} if given.get("context") is None else given["context"]
     if {type(context), *map(type, candidates)} != {dict}:
         raise BadRecordError(f"the context and each candidate must be an object; {_SHAPE}")
-    return Request(context, candidates, set().union(*candidates))
-
-
-def rows_of(requests: Sequence[Request], names: Sequence[str]) -> pa.RecordBatch:
-    """A row for each candidate, which takes from its context what it does not have itself."""
-    owners = pa.array(np.repeat(np.arange(len(requests)), [len(request.candidates) for request in requests]))
-    own_names = set().union(*(request.own_names for request in requests))
-
-    def column(name: str) -> pa.Array:
-        shared = [value_at(request.context, name) for request in requests]
-        if name not in own_names and name.partition(".")[0] not in own_names:
-            return column_of(shared).take(owners)
-        values: list[Any] = []
-        for request, fallback in zip(requests, shared, strict=True):
-            if "." in name:
-                found = map(value_at, request.candidates, repeat(name))
-                values += (fallback if value is None else value for value in found)
-            else:
-                values += map(dict.get, request.candidates, repeat(name), repeat(fallback))
-        return column_of(values)
-
-    return pa.record_batch(list(map(column, names)), names=names)
+    return to_json({"context": context, "candidates": candidates})

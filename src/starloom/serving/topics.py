@@ -9,11 +9,9 @@ from typing import NoReturn
 from confluent_kafka import Message
 from pydantic_core import to_json
 
-from starloom.errors import StoppedError, TooLargeError
-from starloom.serving import requests
+from starloom.errors import StoppedError
 from starloom.serving.predictor import Answer, Predictor
 from starloom.spec.stream import Offsets
-from starloom.storage.formats.records import BadRecordError
 from starloom.storage.kafka import TopicShare, TopicWriter
 from starloom.training.dead_letters import DeadLetters, source_of
 from starloom.training.reporter import Reporter
@@ -25,11 +23,9 @@ def answer_topic(
     predictor: Predictor, share: TopicShare, scores: TopicWriter, letters: DeadLetters, reporter: Reporter
 ) -> NoReturn:
     def score(messages: Sequence[Message]) -> list[tuple[Message, Answer]]:
-        try:
-            parsed = [requests.parse(message.value() or b"") for message in messages]
-        except TooLargeError as error:
-            raise BadRecordError(str(error)) from None
-        return list(zip(messages, predictor.score(parsed), strict=True))
+        return list(
+            zip(messages, predictor.score([message.value() or b"" for message in messages]), strict=True)
+        )
 
     asked_to_stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: asked_to_stop.set())

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from confluent_kafka import Message
 
-from starloom.errors import DataError
+from starloom.errors import DataError, TooLargeError
 from starloom.spec import locations
 from starloom.spec.stream import BAD_MESSAGE_WINDOW, TOPIC_PREFIX, Subscription
 from starloom.storage.formats.records import BadRecordError
@@ -23,14 +23,14 @@ R = TypeVar("R")
 
 
 def sifted(
-    items: Sequence[T], use: Callable[[Sequence[T]], R], refuse: Callable[[T, str], None]
+    items: Sequence[T], use: Callable[[Sequence[T]], R], refuse: Callable[[T, Exception], None]
 ) -> Iterator[R]:
     """`use` of all items at once or, if some are bad, of runs of the others, in order."""
     try:
         results = [use(items)] if items else []
-    except (BadRecordError, BadValueError) as error:
+    except (BadRecordError, BadValueError, TooLargeError) as error:
         if len(items) == 1:
-            refuse(items[0], str(error))
+            refuse(items[0], error)
             return
     else:
         yield from results
@@ -56,10 +56,10 @@ class DeadLetters:
         bad: list[tuple[Message, str]] = []
         numbers: dict[int, int] = {}
 
-        def refuse(message: Message, reason: str) -> None:
+        def refuse(message: Message, error: Exception) -> None:
             if not numbers:
                 numbers.update((id(each), number) for number, each in enumerate(messages, self._seen))
-            bad.append((message, reason))
+            bad.append((message, reason := str(error)))
             self._count(numbers[id(message)], message, reason)
 
         try:
