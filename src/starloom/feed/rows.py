@@ -22,7 +22,8 @@ OVERHEAD_BYTES = 32
 
 #: What `Frozen.saved` holds for a row that has been written out, or need not be.
 _WRITTEN = -1
-_STRETCH_ROWS = 2**18
+#: How many rows the reader of a snapshot scans, or copies, at a time. Training may have to wait for that.
+_SCANNED_ROWS, _COPIED_ROWS = 2**17, 2**12
 
 
 def _reserve(rows: int, width: int, dtype: type) -> Array:
@@ -130,7 +131,8 @@ class Rows:
 
     def freeze(self, since: int = 0) -> "Frozen":
         """The rows touched after a step, as they are now. This costs a copy only of rows changed later."""
-        self._frozen = Frozen(self._marks[: self.count], self.values[: self.count], since)
+        scratch = (self._frozen and self._frozen.spare) or _Scratch(self.values.shape)
+        self._frozen = Frozen(self._marks[: self.count], self.values[: self.count], since, scratch)
         return self._frozen
 
     @contextmanager
@@ -150,17 +152,38 @@ class Rows:
         return slots
 
 
+class _FairLock:
+    """For two threads. With a plain lock, one that takes it again at once could keep the other out."""
+
+    def __init__(self) -> None:
+        self._door, self._room = threading.Lock(), threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._door:
+            self._room.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._room.release()
+
+
+class _Scratch:
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        #: For each row: 0 if unchanged, `_WRITTEN`, or one more than its place in what was set aside.
+        self.saved = _reserve(shape[0], 1, np.int32).reshape(-1)
+        self.aside = _reserve(shape[0], 2, _U), _reserve(shape[0], shape[1], np.float32)
+
+
 class Frozen:
     """A copy-on-write snapshot: before a row changes, its old value is set aside."""
 
-    def __init__(self, marks: Array, values: Array, since: int) -> None:
+    def __init__(self, marks: Array, values: Array, since: int, scratch: _Scratch) -> None:
         self._marks, self._values, self._since = marks, values, _U(since)
-        count = len(marks)
-        self._lock = threading.Lock()
+        self._lock = _FairLock()
         self.released = threading.Event()
-        #: For each row: 0 if unchanged, `_WRITTEN`, or one more than its place in what was set aside.
-        self._saved = _reserve(count, 1, np.int32).reshape(-1)
-        self._aside = _reserve(count, 2, _U), _reserve(count, values.shape[1], np.float32)
+        self._saved, self._aside = scratch.saved[: len(marks)], scratch.aside
+        #: Deltas follow each other closely, and fresh pages would cost training more than the copies do.
+        self.spare: _Scratch | None = None
+        self._scratch = scratch if since else None
         self._used = 0
 
     def preserve(self, rows: Array) -> None:
@@ -184,24 +207,31 @@ class Frozen:
             rows = order[bounds[piece] : bounds[piece + 1]]
             keys = self._marks[rows, _KEY]
             by_key = np.argsort(keys)
+            yield key_range(share * pieces + piece, shares * pieces), keys[by_key], *self._read(rows[by_key])
+
+    def _read(self, rows: Array) -> tuple[Array, Array]:
+        steps, values = np.empty(len(rows), _U), np.empty((len(rows), self._values.shape[1]), np.float32)
+        for start in range(0, len(rows), _COPIED_ROWS):
+            some = slice(start, start + _COPIED_ROWS)
             with self._lock:
-                steps, values = _read(self._marks, self._values, rows[by_key], self._saved, *self._aside)
-            yield key_range(share * pieces + piece, shares * pieces), keys[by_key], steps, values
+                _read(self._marks, self._values, rows[some], self._saved, *self._aside, steps[some], values[some])
+        return steps, values
 
     def _chosen(self) -> Array:
-        """Found a stretch at a time, so that training never waits long for the lock."""
         rows, count = np.empty(len(self._marks), np.int32), 0
-        for start in range(0, len(rows), _STRETCH_ROWS):
+        for start in range(0, len(rows), _SCANNED_ROWS):
             with self._lock:
-                stop = min(start + _STRETCH_ROWS, len(rows))
+                stop = min(start + _SCANNED_ROWS, len(rows))
                 count = _choose(self._marks, self._saved, start, stop, self._since, rows, count)
         return rows[:count]
 
     def release(self) -> None:
         with self._lock:
-            self._saved = np.zeros(0, np.int32)
-            self._aside = self._marks[:0], self._values[:0]
             self.released.set()
+        if self._scratch:
+            self._saved.fill(0)
+        self.spare, self._scratch, self._saved = self._scratch, None, np.zeros(0, np.int32)
+        self._aside = self._marks[:0], self._values[:0]
 
 
 def recency_at(step: int) -> int:
@@ -337,9 +367,8 @@ def _choose(
 
 @kernel
 def _read(
-    marks: Array, values: Array, rows: Array, saved: Array, aside_marks: Array, aside_values: Array
-) -> tuple[Array, Array]:
-    steps, out = np.empty(len(rows), _U), np.empty((len(rows), values.shape[1]), np.float32)
+    marks: Array, values: Array, rows: Array, saved: Array, aside_marks: Array, aside_values: Array, steps: Array, out: Array
+) -> None:
     for i, row in enumerate(rows):
         upcoming = rows[min(i + AHEAD, len(rows) - 1)]
         prefetch(saved, upcoming)
@@ -352,7 +381,6 @@ def _read(
             steps[i] = marks[row, _STEP]
             _copy(values, row, out, i)
         saved[row] = _WRITTEN
-    return steps, out
 
 
 @kernel

@@ -4,8 +4,9 @@ A training step takes two exchanges. One brings vectors from their owners. The o
 their gradients, and carries the next step's keys so that those need no exchange of their own.
 """
 
+from collections import deque
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,10 @@ from starloom.storage.checkpoints import Checkpoint, Piece
 from starloom.training.checkpointer import Pieces
 from starloom.training.communicator import Communicator, Parcel
 from starloom.training.reporter import Reporter
+
+
+#: How much of a delta is copied out at once. A whole checkpoint must not add to the peak of memory.
+_EAGER_BYTES = 2**27
 
 
 class _Served(NamedTuple):
@@ -103,7 +108,7 @@ class Shards:
         """`others`, and then the rows touched after a step, as they are now."""
         frozen = [table.freeze(self._team.rank, self._team.size, since) for table in self._tables]
         return _releasing(
-            [others, *(pieces for pieces, _ in frozen)], [each for _, held in frozen for each in held]
+            [others, *(pieces for pieces, _ in frozen)], [each for _, held in frozen for each in held], _EAGER_BYTES if since else 0
         )
 
     def load(self, checkpoint: Checkpoint) -> None:
@@ -148,10 +153,16 @@ class Shards:
             return self._team.exchange(parcels, sums)
 
 
-def _releasing(sources: list[Iterable[Piece]], held: list[Frozen]) -> Pieces:
+def _releasing(sources: list[Iterable[Piece]], held: list[Frozen], eager_bytes: int) -> Pieces:
+    """Pieces are read this far ahead, because training sets rows aside until the last has been read."""
+    ahead: deque[Piece] = deque()
     try:
-        for pieces in sources:
-            yield from pieces
+        for piece in chain(*sources):
+            ahead.append(piece)
+            while sum(array.nbytes for each in ahead for array in each.arrays.values()) > eager_bytes:
+                yield ahead.popleft()
     finally:
         for frozen in held:
             frozen.release()
+    while ahead:
+        yield ahead.popleft()
