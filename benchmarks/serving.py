@@ -143,7 +143,7 @@ async def _probe(cluster: kafka.Cluster, topic: str, port: int, records: list[by
             delays.extend(
                 time.perf_counter() - sent.pop(id_)
                 for id_, score in zip(asked, scores, strict=True)
-                if abs(score - unknown) > 1e-6
+                if abs(score - unknown) > 1e-7
             )
             if len(delays) == PROBES_A_SECOND * PROBING_SECONDS:
                 return

@@ -1,4 +1,4 @@
-"""An Airflow DAG that keeps a click model training on a Kafka topic. It needs a `kafka_default` connection."""
+"""An Airflow DAG that keeps a click model training on Kafka. It needs a `kafka_default` connection."""
 
 from starloom.operators.flows import streaming_training
 

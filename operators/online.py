@@ -194,8 +194,9 @@ class TrainIntervalOperator(JobOperator):
         )
 
     def _way_out(self, interval: Interval) -> str:
-        bounds = f"{interval.start.isoformat()} {interval.end.isoformat()}"
-        return f"Later runs wait until this task is cleared, or you run `starloom models skip {self.spec.name} {bounds}`."
+        start, end = interval.start.isoformat(), interval.end.isoformat()
+        command = f"starloom models skip {self.spec.name} {start} {end}"
+        return f"Later runs wait until you clear this task, or run `{command}`."
 
 
 def _with_split(spec: Spec) -> Spec:

@@ -96,7 +96,7 @@ class PredictStreamOperator(StreamOperator):
     """Score the requests of one topic into another.
 
     :param model: a bare name follows what is served.
-    :param requests: a topic, or a mapping with `topic`, `start`, `group`, `dead_letter`, `max_bad` and `if_gone`.
+    :param requests: a topic, or a mapping with the keys of a `Subscription`.
     """
 
     def __init__(

@@ -83,7 +83,7 @@ class JobTrigger(BaseTrigger):
         await asyncio.to_thread(client.release, self.job_id)
 
     async def _is_in_the_way(self, job: JobView) -> bool:
-        """Whether this is the last of the runs that fill Airflow's places while the one they need is queued."""
+        """Whether this is the last of the runs that fill Airflow's places and keep out the one they need."""
         if not (job.gap and job.gap.is_last and isinstance(job.owner, TaskOwner)):
             self._blocking = None
             return False

@@ -103,7 +103,7 @@ class Checkpoint:
         return self._read(locations.join(locations.parent(self.ref.url), part.name), part.sha256)
 
     def copy(self, store: Store, folder: str) -> Iterator[Part]:
-        """Copy a whole checkpoint to another store, the manifest last, yielding each part when it is there."""
+        """Copy a whole checkpoint to another store, the manifest last, yielding each part in turn."""
         for part in self.manifest.parts:
             store.write(locations.join(folder, part.name), io.BytesIO(self.read(part)))
             yield part

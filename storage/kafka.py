@@ -206,7 +206,10 @@ class TopicReader:
                 "made anew, or this is another cluster. Use a topic of another name."
             )
         if wanted < first:
-            loss = f"{where} now starts at offset {first:,}, and {wanted:,} is next: {first - wanted:,} records are gone."
+            loss = (
+                f"{where} now starts at offset {first:,}, and {wanted:,} is next: "
+                f"{first - wanted:,} records are gone."
+            )
             if self._subscription.if_gone == "fail":
                 raise DataError(f"{loss} To go on without them, set `if_gone: skip`.")
             self._say(f"{loss} Going on without them.")

@@ -74,3 +74,25 @@ def test_a_stream_rides_out_a_cluster_that_is_down_and_says_so(client, monkeypat
         reach(client, job, 600)
         eventually(lambda: running(client, job).progress.trouble is None)
         assert (len(stop(client, job).attempts), counts(client, "patient", 600)) == (1, [1] * 600)
+
+
+def test_a_stream_logs_in_over_tls_and_says_when_it_cannot(client, monkeypatch, tmp_path):
+    with clusters.mock() as kafka:
+        kafka.send(topic := kafka.topic(), numbered(0, 300))
+        with guarded(kafka, tmp_path) as settings:
+            for name, value in settings.items():
+                monkeypatch.setenv("KAFKA_" + name.upper().replace(".", "_"), value)
+            job = client.train_stream(counting_spec("guarded", topic)).id
+            reach(client, job, 300)
+            stop(client, job)
+
+            monkeypatch.setenv("KAFKA_SASL_PASSWORD", "not-the-password")
+            refused = client.wait(client.train_stream(counting_spec("guarded", topic)).id)
+            assert (len(refused.attempts), "SASL authentication error" in refused.failure.message) == (
+                1,
+                True,
+            )
+
+            untrusting = KafkaAccess.of(settings | {"ssl.ca.location": certifi.where()})
+            with pytest.raises(StarloomError, match="certificate verify failed"):
+                Kafka(untrusting, "g", patience=0).partitions(topic)

@@ -1,16 +1,18 @@
 """Running jobs without a server, and reading what they stored."""
 
-import io
 import queue
 import tempfile
+import uuid
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
 
+from starloom.cluster.local import LocalBackend
 from starloom.feed.selection import Selection
+from starloom.home import home
 from starloom.spec.access import Access, Credentials
 from starloom.spec.data import Format
 from starloom.spec.loading import load_spec
@@ -27,7 +29,7 @@ from starloom.training.reader import Reader
 from starloom.training.reporter import Reporter
 from starloom.training.source import Source
 from starloom.worker.jobs import run_job
-from starloom.worker.launcher import run_here
+from tests.support.processes import eventually
 from tests.support.samples import spec_for
 
 STORES = Stores(Access())
@@ -87,10 +89,17 @@ def run_inline(*arguments, **fields):
     return run_job(assign(*arguments, **fields), Credentials, Communicator(), silent())
 
 
+@cache
+def _warm_backend():
+    return LocalBackend(home() / "launched", slots=1)
+
+
 def launch(source, scratch, *arguments, **fields):
     """With real worker processes. Gives the outcome."""
     assignment = assign(source, scratch, *arguments, **fields)
-    return run_here(assignment, Credentials(), Path(tempfile.mkdtemp(dir=scratch)), io.StringIO())
+    backend, name = _warm_backend(), uuid.uuid4().hex
+    backend.start(name, assignment, Credentials())
+    return eventually(lambda: backend.observe(name).outcome, 600)
 
 
 def run_workers(*arguments, **fields):

@@ -84,6 +84,9 @@ class MockCluster(Cluster):
     def forget(self, topic, partition, before):
         self._call(["partition_delete_records", topic, partition, before])
 
+    def advertise(self, port):
+        self._call(["broker_set_host_port", 1, "127.0.0.1", port], checked=False)
+
     @contextmanager
     def down(self):
         self._call(["broker_set_down", 1])
@@ -95,9 +98,10 @@ class MockCluster(Cluster):
     def _create(self, topic, partitions):
         self._call(["topic_create", topic, partitions, 1])
 
-    def _call(self, *calls):
+    def _call(self, *calls, checked=True):
         print(*map(json.dumps, calls), sep="\n", file=self.process.stdin, flush=True)
-        assert [self.process.stdout.readline() for _ in calls] == ["0\n"] * len(calls)
+        codes = [int(self.process.stdout.readline()) for _ in calls]
+        assert not (checked and any(codes))
 
 
 @contextmanager

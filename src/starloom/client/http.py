@@ -71,7 +71,7 @@ class Client:
         )
 
     def train_stream(self, spec: SpecSource, gate: dict[str, str] | None = None) -> api.JobView:
-        """Train on a spec's `stream` until cancelled. If it has changed, the model's running job is replaced."""
+        """Train on a spec's `stream` until cancelled. A running job whose spec differs is replaced."""
         loaded = load_spec(spec)
         return self.start(
             validate(TrainStream, {"spec": loaded.spec, "gate": gate or {}}, "spec"), code=bundle(loaded)

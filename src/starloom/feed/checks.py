@@ -76,7 +76,7 @@ def objections(checks: Checks, profile: Profile, recent: Sequence[Profile]) -> I
 
 
 def _unlike(past: Sequence[float], is_off: Callable[[float], bool]) -> float | None:
-    """The usual value, if a partition is off from it and from the last: a change that was let in is normal."""
+    """The usual value, if a partition is off from it and from the last, which may have been let in."""
     return median(past) if past and is_off(median(past)) and is_off(past[0]) else None
 
 

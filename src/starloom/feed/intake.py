@@ -82,7 +82,7 @@ class Intake:
         return self._selection.decoder(batch) if len(batch) else {}, dropped
 
     def _look_for_columns(self, batch: pa.RecordBatch) -> None:
-        """A message names its own columns, so a misspelt feature would otherwise pass for a missing value."""
+        """A message names its own columns, so a misspelt feature would pass for a missing value."""
         self._unseen = {name for name in self._unseen if batch[name].null_count == len(batch)}
         self._rows_seen += len(batch)
         if self._unseen and self._rows_seen >= BAD_MESSAGE_WINDOW:

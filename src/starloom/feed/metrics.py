@@ -14,7 +14,7 @@ def probabilities(logits: Array) -> Array:
 
 
 def correction_of(spec: Spec) -> Array:
-    """Added to the logits: keeping a share of the negatives divided the odds that were learnt by that share."""
+    """Added to the logits: keeping a share of the negatives divided the learnt odds by that share."""
     correction = np.zeros(len(spec.data.label), np.float32)
     correction[0] = np.log(spec.data.keep_negatives)
     return correction

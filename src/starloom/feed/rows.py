@@ -214,7 +214,15 @@ class Frozen:
         for start in range(0, len(rows), _COPIED_ROWS):
             some = slice(start, start + _COPIED_ROWS)
             with self._lock:
-                _read(self._marks, self._values, rows[some], self._saved, *self._aside, steps[some], values[some])
+                _read(
+                    self._marks,
+                    self._values,
+                    rows[some],
+                    self._saved,
+                    *self._aside,
+                    steps[some],
+                    values[some],
+                )
         return steps, values
 
     def _chosen(self) -> Array:
@@ -367,7 +375,14 @@ def _choose(
 
 @kernel
 def _read(
-    marks: Array, values: Array, rows: Array, saved: Array, aside_marks: Array, aside_values: Array, steps: Array, out: Array
+    marks: Array,
+    values: Array,
+    rows: Array,
+    saved: Array,
+    aside_marks: Array,
+    aside_values: Array,
+    steps: Array,
+    out: Array,
 ) -> None:
     for i, row in enumerate(rows):
         upcoming = rows[min(i + AHEAD, len(rows) - 1)]

@@ -24,7 +24,6 @@ from starloom.training.checkpointer import Pieces
 from starloom.training.communicator import Communicator, Parcel
 from starloom.training.reporter import Reporter
 
-
 #: How much of a delta is copied out at once. A whole checkpoint must not add to the peak of memory.
 _EAGER_BYTES = 2**27
 
@@ -108,7 +107,9 @@ class Shards:
         """`others`, and then the rows touched after a step, as they are now."""
         frozen = [table.freeze(self._team.rank, self._team.size, since) for table in self._tables]
         return _releasing(
-            [others, *(pieces for pieces, _ in frozen)], [each for _, held in frozen for each in held], _EAGER_BYTES if since else 0
+            [others, *(pieces for pieces, _ in frozen)],
+            [each for _, held in frozen for each in held],
+            _EAGER_BYTES if since else 0,
         )
 
     def load(self, checkpoint: Checkpoint) -> None:

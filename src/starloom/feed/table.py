@@ -12,6 +12,7 @@ from starloom.feed.optimizers import RowOptimizer
 from starloom.feed.rows import Frozen, Rows, recency_of
 from starloom.jit import Array, kernel
 from starloom.storage.checkpoints import Checkpoint, Piece
+from starloom.training.reader import prefetched
 
 #: A new row's weights are uniform within this distance of zero.
 FIRST_SPREAD = 0.01
@@ -82,15 +83,19 @@ class Table:
                 (self.rows, ["table", "state"], ["weights", "state"][: 1 + has_state]),
                 (self.candidates, ["candidates"], ["counts"]),
             ]
-        for layer, (rows, groups, names) in product(layers, sources):
-            # Format 1 has no parts for the state, which lies with the weights.
-            for found in zip_longest(*(layer.arrays(f"{group}-{dim}", owned) for group in groups)):
-                part = ChainMap(*filter(None, found))
-                keys, steps = part["keys"], part["steps"]
-                wanted = (keys >= owned[0]) & (keys <= owned[1]) & (recency_of(keys, steps) >= floor)
-                arrays = [keys, steps, np.hstack([part[name] for name in names])]
-                rows.put(*(a[wanted] for a in arrays), are_new=layer is layers[0])
-                yield
+
+        def parts() -> Iterator[tuple[Rows, list[Array], bool]]:
+            for layer, (rows, groups, names) in product(layers, sources):
+                # Format 1 has no parts for the state, which lies with the weights.
+                for found in zip_longest(*(layer.arrays(f"{group}-{dim}", owned) for group in groups)):
+                    part = ChainMap(*filter(None, found))
+                    yield rows, [part[name] for name in ("keys", "steps", *names)], layer is layers[0]
+
+        for rows, (keys, steps, *values), are_new in prefetched(parts(), depth=2):
+            wanted = (keys >= owned[0]) & (keys <= owned[1]) & (recency_of(keys, steps) >= floor)
+            arrays = [keys, steps, np.hstack(values)]
+            rows.put(*(arrays if wanted.all() else [a[wanted] for a in arrays]), are_new=are_new)
+            yield
 
     def _admit(self, keys: Array, counts: Array, step: int) -> Array:
         """Count sightings of keys that have no row. True for those that have now had enough."""

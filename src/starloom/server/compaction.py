@@ -21,7 +21,7 @@ _BACK_OFF = timedelta(minutes=10)
 
 
 def submit_due(session: Session) -> None:
-    """One job at a time for each model, the oldest version first, because that shortens the later ones too."""
+    """One job at a time for each model, the oldest version first, which shortens the later ones too."""
     compactions = select(Job.space, Job.subject).filter_by(kind="compact")
     recently_failed = Job.failure.is_not(None) & (Job.ended > now() - _BACK_OFF)
     busy = set(session.execute(compactions.where(Job.state.in_(ACTIVE_STATES) | recently_failed)))

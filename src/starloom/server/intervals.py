@@ -1,5 +1,6 @@
 """The jobs of a lineage: when each may start, from which parent, and what its ending changes."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from itertools import groupby
@@ -50,8 +51,11 @@ def hold_back(session: Session, active: Sequence[Job]) -> dict[Job, str | Failur
     )
     for model, jobs in groupby(in_order, _model):
         lineage = Lineage(session, *model)
-        for _, run in groupby(jobs, lambda job: lineage.base_before(_of(job).start)):
-            found |= _hold_back_run(lineage, list(run))
+        runs = defaultdict(list)
+        for job in jobs:
+            runs[lineage.base_before(_of(job).start)].append(job)
+        for run in runs.values():
+            found |= _hold_back_run(lineage, run)
     return found
 
 
@@ -102,8 +106,8 @@ def _check_parent(heir: Link, spec: Spec) -> None:
     if parent := heir.version:
         if parent.checkpoint_id is None:
             raise ConflictError(
-                f"Its parent, {parent.label}, has expired (checkpoints.keep_versions), so this interval cannot "
-                "be trained again. Rebase the lineage on an offline version instead."
+                f"Its parent, {parent.label}, has expired (checkpoints.keep_versions), so this interval "
+                "cannot be trained again. Rebase the lineage on an offline version."
             )
         spec.check_continues(parent.job.spec, parent.label)
 

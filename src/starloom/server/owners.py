@@ -1,4 +1,4 @@
-"""Cancelling jobs whose task is gone, or whose DAG is paused. Only a definite answer counts: silence never cancels."""
+"""Cancelling jobs whose task is gone or whose DAG is paused, on a definite answer and never on silence."""
 
 import logging
 from datetime import timedelta

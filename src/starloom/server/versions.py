@@ -80,7 +80,7 @@ def by_bare_name(session: Session, space: str, name: str) -> Version | None:
 
 
 def served(session: Session, space: str, name: str) -> Version | None:
-    """The pinned version, or the published one with the newest data, so a backfill never turns serving back."""
+    """The pinned version, or the published one with the newest data, whatever order they came in."""
     serving = session.get(Serving, (space, name))
     return serving.pin if serving and serving.pin else session.scalar(published(space, name).limit(1))
 

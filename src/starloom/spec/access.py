@@ -94,7 +94,7 @@ class HdfsAccess(Record):
 
 
 class KafkaAccess(Confidential):
-    """librdkafka's settings for reaching and logging in to a cluster. How topics are read is not among them."""
+    """librdkafka's settings for reaching and logging in to a cluster. Not for how topics are read."""
 
     #: As JSON, because any of them may be a secret.
     settings: SecretStr | None = None

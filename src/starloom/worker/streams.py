@@ -153,7 +153,7 @@ class Copy:
                 raise DataError(f'offsets: "{topic}" has no partition {partition}.')
             if span.stop > ends[partition]:
                 raise DataError(
-                    f'offsets: partition {partition} of "{topic}" ends at {ends[partition]:,}, before {span.stop:,}.'
+                    f"offsets: partition {partition} ends at {ends[partition]:,}, before {span.stop:,}."
                 )
         return (
             given

@@ -60,7 +60,7 @@ def routes(catalog: Catalog, wake: Callable[[], None]) -> APIRouter:
 
     @router.post("/versions/{reference:path}/release")
     def release(caller: Who, reference: str, space: str | None = None) -> Release:
-        """What a predictor needs. For a bare name, the server from now on keeps it up to date in the store."""
+        """What a predictor needs. For a bare name, the server then keeps it up to date in the store."""
         with changing() as session:
             return releases.find(session, caller.enter(space, "member"), reference)
 

@@ -90,7 +90,7 @@ def _versions() -> None:
         """
         WITH RECURSIVE ancestors (job_id, ancestor_id) AS (
             SELECT job_id, job_id FROM old_versions
-            UNION SELECT job_id, base_id FROM ancestors JOIN jobs ON id = ancestor_id WHERE base_id IS NOT NULL
+            UNION SELECT job_id, base_id FROM ancestors JOIN jobs ON id = ancestor_id
         )
         INSERT INTO versions (id, job_id, space, name, number, origin, parent_id, checkpoint_id, samples,
                               metrics, datasets, is_open, revision, created, as_of, published, refusal)
@@ -114,7 +114,8 @@ def _jobs() -> None:
     op.add_column("jobs", sa.Column("subject", sa.String))
     op.execute(
         "UPDATE jobs SET base_version_id = base_id, kind = json_extract(work, '$.kind'),"
-        " subject = coalesce(json_extract(work, '$.spec.name'), (SELECT name FROM versions WHERE id = base_id))"
+        " subject = coalesce(json_extract(work, '$.spec.name'),"
+        " (SELECT name FROM versions WHERE id = base_id))"
     )
     with op.batch_alter_table("jobs") as table:
         table.drop_constraint("fk_jobs_base_id")
