@@ -9,6 +9,7 @@ from itertools import cycle
 import numpy as np
 
 TOKEN = "benchmark"
+_HEAD = f"POST /v1/score HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\n"
 
 
 class Connection:
@@ -17,8 +18,7 @@ class Connection:
         return self
 
     async def post(self, body: bytes) -> bytes:
-        head = f"POST /v1/score HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: {len(body)}\r\n\r\n"
-        self._writer.write(head.encode() + body)
+        self._writer.write(f"{_HEAD}Content-Length: {len(body)}\r\n\r\n".encode() + body)
         answer = await self._reader.readuntil(b"\r\n\r\n")
         content = await self._reader.readexactly(int(re.search(rb"content-length: (\d+)", answer)[1]))
         if not answer.startswith(b"HTTP/1.1 200"):

@@ -95,9 +95,7 @@ def measure_speed() -> dict[str, float]:
     print(f"{'clients':8}{'Starloom/s':>12}{'p99 ms':>8}{'Keras/s':>12}{'p99 ms':>8}")
     for clients, *sides in zip(CLIENTS, ours, theirs, strict=True):
         print(f"{clients:<8}" + "".join(f"{rate:12,.0f}{1000 * p99:8.1f}" for rate, p99 in sides))
-    print(
-        f"The scores differ by {np.quantile(np.abs(our_scores - their_scores), 0.99):.1e} at the 99th percentile."
-    )
+    print(f"The scores differ by at most {np.abs(our_scores - their_scores).max():.1e}.")
     # The peer at the lowest p99 with which it is within 5% of its best rate.
     best = max(rate for rate, _ in theirs)
     limit = min(p99 for rate, p99 in theirs if rate >= 0.95 * best)
@@ -112,7 +110,7 @@ async def _paced(per_second: float, seconds: float):
 
 
 async def _probe(cluster: kafka.Cluster, topic: str, port: int, records: list[bytes]) -> list[float]:
-    """A probe is a record with an id never seen. It has arrived when that id stops scoring as an unknown one."""
+    """A probe is a record with an id never seen. It has arrived when that stops scoring as unknown."""
     sent, delays, column = {}, [], criteo.IDS[0]
     bodies, coming, partitions = cycle(_bodies()), cycle(records), cycle(range(64))
 
@@ -165,7 +163,7 @@ def measure_freshness() -> dict[str, float]:
             delays = asyncio.run(_probe(cluster, topic, port, records))
     p50, p99, worst = np.quantile(delays, [0.5, 0.99, 1])
     print(
-        f"Record to served score, under {RECORDS_A_SECOND:,} records and {REQUESTS_A_SECOND} requests a second: "
+        f"Freshness under {RECORDS_A_SECOND:,} records and {REQUESTS_A_SECOND} requests a second: "
         f"median {p50:.2f} s, p99 {p99:.2f} s, worst {worst:.2f} s of {len(delays)}."
     )
     return {"freshness_p99_s": float(p99)}

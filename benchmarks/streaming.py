@@ -50,9 +50,8 @@ def measure_speed() -> dict[str, float]:
             rates["stream"].append((last.done - first.done) / seconds)
         for side, title in {"stream": "JSON from Kafka", "batch": "Parquet"}.items():
             each = " ".join(f"{rate:,.0f}" for rate in rates[side])
-            print(
-                f"{title}: {median(rates[side]):,.0f} samples/s, AUC {homes.auc_of(client, f'{side}-0'):.4f}  ({each})"
-            )
+            auc = homes.auc_of(client, f"{side}-0")
+            print(f"{title}: {median(rates[side]):,.0f} samples/s, AUC {auc:.4f}  ({each})")
     return {"stream_vs_batch": median(rates["stream"]) / median(rates["batch"])}
 
 
@@ -64,7 +63,7 @@ def measure_stall() -> dict[str, float]:
         )
         stalled = last.seconds["checkpoints"] - first.seconds.get("checkpoints", 0)
         print(
-            f"10M rows, {last.checkpoints - first.checkpoints} deltas in {seconds:.1f} s: training stood still for "
+            f"10M rows, {last.checkpoints - first.checkpoints} deltas in {seconds:.1f} s: stalled for "
             f"{stalled:.3f} s, and ran at {(last.done - first.done) / seconds:,.0f} samples/s."
         )
         job = client.train_stream(
@@ -74,9 +73,7 @@ def measure_stall() -> dict[str, float]:
             client, job.id, lambda now: now.phase == "streaming" and now.done > 0, 0.05
         )
         last = homes.progress_when(client, job.id, lambda now: now.done > 0.9 * RECORDS)
-        print(
-            f"Without deltas, and their work in the background: {(last.done - first.done) / _between(first, last):,.0f} samples/s."
-        )
+        print(f"Without deltas: {(last.done - first.done) / _between(first, last):,.0f} samples/s.")
     return {"checkpoint_stall_share": stalled / seconds}
 
 

@@ -27,7 +27,5 @@ def _seconds(*, warm: bool) -> list[float]:
 def measure() -> dict[str, float]:
     warm, cold = _seconds(warm=True), _seconds(warm=False)
     for name, seconds in {"warm": warm, "cold": cold}.items():
-        print(
-            f"Submit to first step, {name}: {median(seconds):.2f} s  ({' '.join(f'{s:.2f}' for s in seconds)})"
-        )
+        print(f"To first step, {name}: {median(seconds):.2f} s  ({' '.join(f'{s:.2f}' for s in seconds)})")
     return {"warm_start_vs_cold": median(cold) / median(warm)}

@@ -63,7 +63,8 @@ def test_a_partition_is_checked_scored_by_its_parent_trained_judged_and_rebuilt(
 _SPY = """
 import os, sys, keras
 def build(inputs):
-    print("seen", hasattr(keras, "left_behind"), "LEFT_BEHIND" in os.environ, "starloom.feed.streaming" in sys.modules)
+    is_warm = "starloom.feed.rehearsal" in sys.modules
+    print("seen", hasattr(keras, "left_behind"), "LEFT_BEHIND" in os.environ, is_warm)
     keras.left_behind = os.environ["LEFT_BEHIND"] = "x"
     return {"click": keras.layers.Dense(1)(inputs["item"])}
 """

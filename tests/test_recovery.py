@@ -14,7 +14,7 @@ from starloom.spec.access import Credentials
 from starloom.spec.attempt_folder import AttemptFolder
 from tests.support import own_models
 from tests.support.engine import assert_same_state, assign
-from tests.support.processes import eventually, is_gone, launcher_of, server_of
+from tests.support.processes import await_checkpoints, eventually, is_gone, launcher_of, server_of
 from tests.support.samples import clicks, spec_for, write_parts, write_spec
 
 ROWS, EPOCHS = 6000, 12
@@ -41,15 +41,6 @@ def undisturbed(client, spec):
     job = client.wait(client.train(spec).id)
     assert (job.state, len(job.attempts), job.result.samples) == ("succeeded", 1, ROWS * EPOCHS)
     return job.result
-
-
-def await_checkpoints(client, job_id, attempt, count=1):
-    def reached():
-        job = client.job(job_id)
-        assert job.is_active, job
-        return len(job.attempts) == attempt and job.progress and job.progress.checkpoints >= count
-
-    eventually(reached)
 
 
 def assert_ends_as(client, job_id, undisturbed):

@@ -151,7 +151,7 @@ def test_objects_are_read_whether_tensorflow_and_its_own_libcurl_come_first_or_l
         ("starloom.cli.main", "tensorflow numba pyarrow boto3 kubernetes numpy airflow sqlalchemy"),
         ("starloom.dags.feed_batch_offline", "tensorflow numba pyarrow boto3 kubernetes"),
         (
-            "starloom.dags.feed_batch_online, starloom.dags.feed_streaming_training, starloom.dags.feed_streaming_prediction",
+            "starloom.dags.feed_batch_online, starloom.dags.feed_streaming_training",
             "tensorflow numba pyarrow boto3 kubernetes confluent_kafka",
         ),
         ("starloom.server.main", "tensorflow numba pyarrow airflow"),

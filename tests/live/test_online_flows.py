@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests.live.airflow_up import Run, Up
-from tests.support.engine import assert_same_state, run_inline
+from tests.support.engine import assert_same_state, run_workers
 from tests.support.processes import eventually
 from tests.support.samples import clicks, spec_for, write_parts
 from tests.support.streams import reach, stream_spec
@@ -65,7 +65,7 @@ def write_hours(folder, hours):
 def in_order(places, scratch):
     checkpoint = None
     for place in places:
-        checkpoint = run_inline(spec_for(place, **SECTIONS), scratch, base=checkpoint).checkpoint
+        checkpoint = run_workers(spec_for(place, **SECTIONS), scratch, base=checkpoint).checkpoint
     return checkpoint
 
 
@@ -88,7 +88,8 @@ def ended(up, dag, count):
 def backfill(up, dag, hours, **options):
     dates = {"from_date": START.isoformat(), "to_date": (START + timedelta(hours=hours - 1)).isoformat()}
     eventually(lambda: up.http.get(f"/dags/{dag}").is_success)
-    up.call("POST", "/backfills", json={"dag_id": dag, **dates, **options})
+    with up.frozen("scheduler", "dag-processor", "triggerer"):  # on SQLite, it fails if another writes
+        up.call("POST", "/backfills", json={"dag_id": dag, **dates, **options})
     up.unpause(dag)
 
 

@@ -6,8 +6,15 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import certifi
+import pytest
+
+from starloom.errors import StarloomError
+from starloom.spec.access import KafkaAccess
+from starloom.storage.kafka import Kafka
 from tests.support import kafka as clusters
-from tests.support.processes import eventually, is_gone, launcher_of, server_of
+from tests.support.kafka_gate import guarded
+from tests.support.processes import await_checkpoints, eventually, is_gone, launcher_of, server_of
 from tests.support.streams import counting_spec, counts, numbered, reach, running, stop
 
 
@@ -31,13 +38,7 @@ def test_a_stream_that_is_killed_20_times_and_resized_trains_each_record_once(cl
                 for attempt in range(1, 5):
                     launcher = launcher_of(home, job, attempt)
                     if chance.random() < 0.8:
-                        eventually(
-                            lambda: (
-                                len((now := running(client, job)).attempts) == attempt
-                                and now.progress
-                                and now.progress.checkpoints
-                            )
-                        )
+                        await_checkpoints(client, job, attempt)
                     ranks = eventually(lambda: len(found := launcher.children()) == workers and found)  # noqa: B023
                     time.sleep(chance.uniform(0, 0.5))
                     if attempt == 3 and workers == 3:

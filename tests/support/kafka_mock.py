@@ -1,4 +1,4 @@
-"""librdkafka's mock cluster as a process. It prints its address, then runs one call for each line of input."""
+"""librdkafka's mock cluster as a process. It prints its address, then runs each line it reads."""
 
 import ctypes
 import json

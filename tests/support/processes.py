@@ -50,3 +50,12 @@ def starloom_json(*arguments, **options):
     done = starloom(*arguments, "--json", **options)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+def await_checkpoints(client, job_id, attempt, count=1):
+    def reached():
+        job = client.job(job_id)
+        assert job.is_active, job
+        return len(job.attempts) == attempt and job.progress and job.progress.checkpoints >= count
+
+    eventually(reached)

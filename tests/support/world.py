@@ -1,4 +1,4 @@
-"""A catalog and its controller, with a backend that does what the test says and real manifests in a folder."""
+"""A catalog and its controller, with a backend that the test plays and real manifests in a folder."""
 
 from starloom.cluster.backend import Observation
 from starloom.cluster.planner import Capacity

@@ -86,9 +86,7 @@ class Intake:
         self._unseen = {name for name in self._unseen if batch[name].null_count == len(batch)}
         self._rows_seen += len(batch)
         if self._unseen and self._rows_seen >= BAD_MESSAGE_WINDOW:
-            self._say(
-                f"None of the first {self._rows_seen:,} rows has a value for: {', '.join(sorted(self._unseen))}."
-            )
+            self._say(f"All of the first {self._rows_seen:,} rows lack: {', '.join(sorted(self._unseen))}.")
             self._unseen = set()
 
 

@@ -24,7 +24,7 @@ def submit_due(session: Session) -> None:
     """One job at a time for each model, the oldest version first, which shortens the later ones too."""
     compactions = select(Job.space, Job.subject).filter_by(kind="compact")
     recently_failed = Job.failure.is_not(None) & (Job.ended > now() - _BACK_OFF)
-    busy = set(session.execute(compactions.where(Job.state.in_(ACTIVE_STATES) | recently_failed)))
+    busy = set(map(tuple, session.execute(compactions.where(Job.state.in_(ACTIVE_STATES) | recently_failed))))
     for version in _due(session):
         if (version.space, version.name) not in busy:
             busy.add((version.space, version.name))

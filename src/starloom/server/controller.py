@@ -11,6 +11,7 @@ from datetime import datetime
 from itertools import count
 from typing import Literal
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from starloom.cluster.backend import Backend, Observation
@@ -54,14 +55,23 @@ class Controller:
                     jobs.stop(job, Failure(cause="timeout", message="It ran out of time."))
                 if objection := mounts.objection(session, job):
                     jobs.stop(job, Failure(cause="cancel", message=objection))
-            started = [job.id for job in jobs.active(session) if job.state != "queued"]
+        tended = self.tend()
+        return len(tended) if self.draining else self._admit()
+
+    def tend(self) -> dict[int, bool]:
+        """The cheap part of a pass, for the jobs that have workers. Gives whether each one's have ended."""
+        with self.catalog.transaction() as session:
+            started = session.scalars(
+                select(Job.id).where(Job.state.in_(("starting", "running"))).order_by(Job.id)
+            ).all()
+        ended = dict.fromkeys(started, False)
         for job_id in started:
             try:
-                self._tend(job_id)
+                ended[job_id] = self._tend(job_id)
             except Exception:
                 log.exception("Job %d could not be tended.", job_id)
         self._announcer.write_pending()
-        return len(started) if self.draining else self._admit()
+        return ended
 
     def _admit(self) -> int:
         with self.catalog.transaction() as session:
@@ -126,7 +136,7 @@ class Controller:
         except StarloomError as error:
             log.warning("The links of job %d were not renewed: %s", job_id, error)
 
-    def _tend(self, job_id: int) -> None:
+    def _tend(self, job_id: int) -> bool:
         with self.catalog.transaction() as session:
             job = jobs.find(session, job_id)
             attempt = job.attempts[-1]
@@ -153,6 +163,8 @@ class Controller:
                     outcome = Outcome(failure=outcome.failure or Failure(cause="crash", message=str(error)))
                 else:
                     outcome = None
+        if not outcome and job.state == "running" and not isinstance(job.work, PredictStream):
+            return False
         with self.catalog.transaction() as session:
             job = jobs.find(session, job_id)
             if outcome:
@@ -164,6 +176,7 @@ class Controller:
                 if isinstance(job.work, PredictStream) and seen.progress.model:
                     # It has loaded its model. Once it has scored, its group's offsets count as a checkpoint.
                     job.attempts[-1].reads, job.attempts[-1].manifests = [], int(seen.progress.done > 0)
+        return outcome is not None
 
     def _accept_manifests(self, job: Job, attempt: Attempt, folder: str) -> None:
         store = self.catalog.open_store(job.store)

@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
@@ -33,7 +34,7 @@ from starloom.spec.schema import Record, Seconds, from_variables
 
 log = logging.getLogger(__name__)
 
-_BUSY_TICK_SECONDS, _IDLE_TICK_SECONDS, _CHORE_SECONDS = 0.1, 1.0, 3.0
+_TEND_SECONDS, _TICK_SECONDS, _CHORE_SECONDS = 0.1, 1.0, 3.0
 
 
 class Settings(Record):
@@ -113,7 +114,15 @@ class Server:
                 self._exit_when_idle and time.monotonic() - self._last_needed > self._settings.idle_exit
             ):
                 return
-            self._wake.wait(_BUSY_TICK_SECONDS if busy else _IDLE_TICK_SECONDS)
+            self._tend_until_needed(busy=busy)
+
+    def _tend_until_needed(self, *, busy: bool) -> None:
+        """Checkpoints and endings are noticed soon. The queue is looked at when it may have changed."""
+        until = time.monotonic() + _TICK_SECONDS
+        while not self._wake.wait(_TEND_SECONDS if busy else _TICK_SECONDS) and time.monotonic() < until:
+            with suppress(Exception):  # the next whole pass meets it too, and logs it
+                if any(self._controller.tend().values()):
+                    return
 
 
 def _repeat(chore: Callable[[], None]) -> None:

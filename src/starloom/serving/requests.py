@@ -69,7 +69,7 @@ class RequestDecoder:
             fits, spans = self._scan(body := _plainly(body), is_plain=True)
             assert fits
         absent = []
-        if len(spans) and not (is_named := spans[:, :, 1].any(axis=0)).all():
+        if len(spans) and not (is_named := np.asarray(spans[:, :, 1].any(axis=0))).all():
             absent = [
                 n
                 for n in self._names

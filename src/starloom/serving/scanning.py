@@ -21,7 +21,7 @@ _BROKEN = 2**30
 
 @inline
 def _byte(text: Array, at: int) -> int:
-    return text[_U(at)] + 0 if at < len(text) else 0  # type: ignore[no-any-return]
+    return text[_U(at)] + 0 if at < len(text) else 0
 
 
 @inline
