@@ -12,17 +12,10 @@ from starloom.server import datasets, jobs, mounts, owners, retention, snapshots
 from starloom.server.catalog import Catalog
 from starloom.server.controller import Controller
 from starloom.server.tables import Base, now
-from starloom.spec.api import TaskOwner
 from starloom.spec.datasets import VersionRequest
 from starloom.spec.manifest import BestEpoch
 from starloom.spec.work import Outcome, Result
-from tests.support.world import ADMIN, SNAPSHOT
-
-
-def task(try_number=1, max_tries=3, run="r"):
-    return TaskOwner(
-        airflow="http://a", dag_id="d", run_id=run, task_id="t", try_number=try_number, max_tries=max_tries
-    )
+from tests.support.world import ADMIN, SNAPSHOT, task
 
 
 def test_migrations_build_exactly_the_tables_that_the_code_uses(world):

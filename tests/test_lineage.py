@@ -19,19 +19,19 @@ from starloom.spec.release import Release
 from starloom.spec.snapshot import File
 from starloom.storage.checkpoints import Checkpoint
 from tests.support.engine import STORES
-from tests.support.world import ADMIN, World
+from tests.support.world import ADMIN, World, task
 
 
 def at(hour):
     return datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=hour)
 
 
-def submit(world, hour, sections=None, **interval):
+def submit(world, hour, sections=None, owner=None, **interval):
     with world.catalog.transaction() as session:
         samples = snapshots.add(session, "default", "admin", [File(url=f"/{hour}.csv", size=1, version="1")])
     interval = Interval(**{"start": at(hour), "end": at(hour + 1), "origin": at(0), **interval})
     sections = {"data": {"split": {"share": 0.1}}, **(sections or {})}
-    return world.submit(uuid.uuid4().hex, samples=samples, interval=interval, **sections)
+    return world.submit(uuid.uuid4().hex, owner, samples=samples, interval=interval, **sections)
 
 
 def train(world, *hours, auc=0.7, **options):
@@ -100,7 +100,8 @@ def test_whatever_the_order_of_runs_and_reruns_each_hour_is_learnt_once_in_turn(
 
 
 def test_early_runs_hold_no_slot_and_say_what_they_wait_for(world):
-    third, second = submit(world, 2), submit(world, 1)
+    submit(world, 3)  # a user's, which takes no place in Airflow
+    third, second = (submit(world, hour, owner=task(run=str(hour))) for hour in (2, 1))
     jobs = [world.job(id_) for id_ in (second, third)]
     assert [(job.state, job.gap.start, job.gap.is_last) for job in jobs] == [
         ("queued", at(0), False),

@@ -251,7 +251,8 @@ def test_each_release_is_scored_with_its_own_code(client, tmp_path):
     predictor = None
     for factor in (1, -1):
         (tmp_path / "mine.py").write_text(
-            f"import keras\ndef build(inputs):\n    return {{'click': {factor} * keras.layers.Dense(1)(inputs['item'])}}"
+            "import keras\ndef build(inputs):\n"
+            f"    return {{'click': {factor} * keras.layers.Dense(1)(inputs['item'])}}"
         )
         model = client.wait(
             client.train(write_spec(tmp_path, samples, model={"kind": "mine:build"})).id

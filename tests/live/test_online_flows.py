@@ -75,12 +75,12 @@ def runs_of(up, dag):
     ]
 
 
-def ended(up, dag, count):
+def ended(up, dag, count, seconds=150):
     def states():
         found = runs_of(up, dag)
         return len(found) == count and all(run["state"] in ("success", "failed") for run in found) and found
 
-    runs = eventually(states, 420, pause=2)
+    runs = eventually(states, seconds, pause=2)
     assert [Run(up, dag, run["dag_run_id"]).log("train") for run in runs if run["state"] == "failed"] == []
     return [Run(up, dag, run["dag_run_id"]) for run in runs]
 
@@ -96,7 +96,7 @@ def backfill(up, dag, hours, **options):
 def test_a_backfill_beside_the_live_schedule_ends_as_if_trained_in_order(up, client, dags, tmp_path):
     places = write_hours(dags / "backfilled", range(32))
     backfill(up, "backfilled", 30, max_active_runs=10)
-    runs = ended(up, "backfilled", 32)
+    runs = ended(up, "backfilled", 32, 400)
     found = runs_of(up, "backfilled")
     assert [run["run_type"] for run in found] == ["backfill"] * 30 + ["scheduled"] * 2
     assert found[30]["start_date"] < found[15]["end_date"]

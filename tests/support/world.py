@@ -6,7 +6,7 @@ from starloom.server import jobs, snapshots, submission, versions
 from starloom.server.catalog import Catalog
 from starloom.server.controller import Controller
 from starloom.server.people import Caller
-from starloom.spec.api import JobRequest, PublishRequest, UserOwner
+from starloom.spec.api import JobRequest, PublishRequest, TaskOwner, UserOwner
 from starloom.spec.loading import load_spec
 from starloom.spec.manifest import Manifest, Position, manifest_path
 from starloom.spec.snapshot import File, Snapshot
@@ -101,3 +101,9 @@ class World:
     def resolve(self, reference):
         with self.catalog.transaction() as session:
             return versions.find(session, "default", reference).label
+
+
+def task(try_number=1, max_tries=3, run="r"):
+    return TaskOwner(
+        airflow="http://a", dag_id="d", run_id=run, task_id="t", try_number=try_number, max_tries=max_tries
+    )

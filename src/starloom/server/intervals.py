@@ -12,6 +12,7 @@ from starloom.errors import ConflictError, StarloomError
 from starloom.server import checkpoints, versions
 from starloom.server.lineage import Lineage
 from starloom.server.tables import CheckpointRow, Job, Link, Version, now
+from starloom.spec.api import TaskOwner
 from starloom.spec.gate import Gate
 from starloom.spec.job import Spec
 from starloom.spec.lineage import Gap, Interval, moment
@@ -70,12 +71,13 @@ def _hold_back_run(lineage: Lineage, jobs: list[Job]) -> dict[Job, str | Failure
             found[first] = Failure(cause="input", message=str(error))
     if lacking:
         reason = _describe_gap(lineage, lacking)
+    of_tasks = [job for job in jobs if isinstance(job.owner, TaskOwner)]
     for job in jobs:
         if job.state != "queued" or job in found:
             continue
         if (job.gap and job.gap.start) != lacking:
             job.gap_since = now()
-        job.gap = Gap(start=lacking, is_last=job is jobs[-1]) if lacking else None
+        job.gap = Gap(start=lacking, is_last=[job] == of_tasks[-1:]) if lacking else None
         if lacking and job.gap_since and now() - job.gap_since > timedelta(seconds=_of(job).patience):
             found[job] = Failure(cause="timeout", message=f"Its patience ran out. {reason}")
         elif lacking or job is not first:

@@ -97,5 +97,5 @@ class Gap(Record):
 
     #: Where the first interval that is needed begins.
     start: datetime
-    #: Whether no job of a later interval waits too.
+    #: Whether this is the latest interval for which a task waits.
     is_last: bool
