@@ -60,6 +60,9 @@ class Kafka:
         """Another way in, which says soon that the cluster is away."""
         return Kafka(self._access, self.group, 3 * _REQUEST_SECONDS)
 
+    def close(self) -> None:
+        self._asker.close()
+
     def partitions(self, topic: str) -> list[int]:
         def ask() -> list[int]:
             found = self._asker.list_topics(topic, _REQUEST_SECONDS).topics[topic]

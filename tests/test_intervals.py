@@ -93,7 +93,7 @@ def test_nothing_passes_from_one_job_to_the_next_and_the_pool_can_be_lost(
         # TensorFlow's runtime, which is what opens a GPU, has threads.
         assert not [name for task in pool.threads() if (name := thread_name(pool, task)).startswith("tf_")]
         pool.kill()
-        eventually(lambda: is_gone(pool))
+        eventually(lambda: not pool.is_running())
     pools = run()
     local_server.stop()
     eventually(lambda: all(map(is_gone, pools)))

@@ -199,6 +199,30 @@ def test_a_lineage_starts_from_an_offline_version_and_a_newer_one_rebases_it(wor
         submit(world, 6, base="daily")
 
 
+def test_a_rebase_also_redoes_the_interval_that_was_training_and_forgets_what_it_replaces(world):
+    options = {"base": "daily", "sections": {"checkpoints": {"keep_versions": 2}}}
+    world.succeed(world.submit("old", data_end=at(0), name="daily"))
+    train(world, *range(6), **options)
+    ask(world, lambda lineage: lineage.skip(Span(start=at(2), end=at(3)), replace=True))  # past mending
+    submit(world, 6, **options)
+    world.succeed(world.submit("new", data_end=at(5), name="daily"))
+    submit(world, 7, **options)
+    finish_all(world)
+    assert (ancestry(world), view(world).lineage) == (["daily@2", 5, 6, 7], "current")
+
+
+def test_a_rerun_is_not_judged_against_a_version_that_has_seen_later_data(world):
+    gate = {"auc": ">= served"}
+    train(world, 0, 1, gate=gate)
+    assert world.latest[submit(world, 0, gate=gate)].assignment.served is None
+
+
+def test_a_rerun_that_waits_for_a_stale_parent_holds_up_no_new_interval(world):
+    train(world, 0, 1, 2, 3, 0)
+    rerun = submit(world, 2)
+    assert (train(world, 4), world.job(rerun).state) == (["clicks@6"], "queued")
+
+
 def test_what_would_repeat_rows_or_cannot_fit_is_refused(world):
     train(world, 0)
     with pytest.raises(ConflictError, match="overlaps the interval from 2026-01-01 00:00"):

@@ -3,6 +3,7 @@
 import base64
 import json
 import socket
+from contextlib import closing
 from pathlib import Path
 
 import pyarrow as pa
@@ -115,6 +116,16 @@ def test_too_many_bad_messages_stop_the_job_and_are_kept(client, kafka):
     assert [json.loads(line)["offset"] for line in letters.read_text().splitlines()] == [10, 11, 12]
 
 
+def test_a_bad_message_too_large_for_the_dead_letter_topic_is_cut_to_fit(client, kafka):
+    topic, dead = kafka.topic(1), kafka.topic(1)
+    kafka.send(topic, [b"x" * 999_950, *numbered(0, 1)], [0])
+    reach(
+        client, client.train_stream(counting_spec("bulky", topic, {"dead_letter": f"kafka://{dead}"})).id, 2
+    )
+    [letter] = kafka.messages(dead)
+    assert (len(letter.value()), dict(letter.headers())["starloom.size"]) == (900_000, b"999950")
+
+
 def test_records_that_retention_removed_are_counted_and_skipped_only_on_request(client, kafka):
     topic = kafka.topic(1)
     kafka.send(topic, numbered(0, 100), [0])
@@ -176,6 +187,9 @@ def test_a_changed_spec_rolls_the_job_from_its_checkpoint_and_versions_are_cut_a
     assert counts(client, "rolled", 900) == [1] * 900
     kept = [bool(each.checkpoint) for each in client.versions("rolled")]
     assert (kept[:2], kept[-1]) == ([True, True], False)
+    with pytest.raises(ConflictError, match="rolled@1 has expired"):
+        keep_alive("f", training={"parent": "rolled@1"})
+    running(client, second.id)
 
 
 def test_a_range_of_offsets_is_copied_to_parquet_that_trains(client, kafka, tmp_path):
@@ -218,8 +232,11 @@ def test_a_stream_without_a_cluster_or_with_wrong_settings_is_refused_by_name(cl
         settings = {"bootstrap.servers": f"127.0.0.1:{silent.getsockname()[1]}"}
         with pytest.raises(SpecError, match=r"security\.protocol"):
             Kafka(KafkaAccess.of(settings | {"security.protocol": "carrier-pigeon"}), "g").partitions("t")
-        with pytest.raises(UnavailableError, match='does not answer about "t"'):
-            Kafka(KafkaAccess.of(settings), "g", patience=0).partitions("t")
+        with (
+            closing(Kafka(KafkaAccess.of(settings), "g", patience=0)) as hasty,
+            pytest.raises(UnavailableError, match='does not answer about "t"'),
+        ):
+            hasty.partitions("t")
 
 
 def test_only_how_to_log_in_is_taken_from_a_connection_and_its_secrets_are_known():

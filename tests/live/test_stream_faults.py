@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import certifi
 import pytest
@@ -95,5 +96,8 @@ def test_a_stream_logs_in_over_tls_and_says_when_it_cannot(client, monkeypatch, 
             )
 
             untrusting = KafkaAccess.of(settings | {"ssl.ca.location": certifi.where()})
-            with pytest.raises(StarloomError, match="certificate verify failed"):
-                Kafka(untrusting, "g", patience=0).partitions(topic)
+            with (
+                closing(Kafka(untrusting, "g", patience=0)) as wary,
+                pytest.raises(StarloomError, match="certificate verify failed"),
+            ):
+                wary.partitions(topic)

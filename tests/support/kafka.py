@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pyarrow as pa
@@ -38,8 +38,8 @@ class Cluster:
 
     def messages(self, topic):
         """All that it holds now."""
-        kafka, found = Kafka(self.access, "test", 20), []
-        starts, ends = kafka.earliest(topic), kafka.latest(topic)
+        with closing(Kafka(self.access, "test", 20)) as kafka:
+            starts, ends, found = kafka.earliest(topic), kafka.latest(topic), []
         consumer = Consumer(self.settings | {"group.id": "test", "enable.auto.commit": False})
         consumer.assign([TopicPartition(topic, partition, start) for partition, start in starts.items()])
         while len(found) < sum(ends.values()) - sum(starts.values()):
@@ -48,7 +48,8 @@ class Cluster:
         return found
 
     def committed(self, group, topic):
-        return Kafka(self.access, group, 20).committed(topic)
+        with closing(Kafka(self.access, group, 20)) as kafka:
+            return kafka.committed(topic)
 
 
 class RealCluster(Cluster):
@@ -107,10 +108,13 @@ class MockCluster(Cluster):
 @contextmanager
 def mock():
     command = [sys.executable, "-P", Path(__file__).with_name("kafka_mock.py")]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-    ) as process:
-        yield MockCluster(process)
+    with (
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+        ) as process,
+        (mocked := MockCluster(process)).producer,
+    ):
+        yield mocked
 
 
 @contextmanager

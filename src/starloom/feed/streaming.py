@@ -45,7 +45,7 @@ class Sampler:
         self._reporter.begin("waiting for rows to scale numbers by", _FEWEST_SAMPLE_ROWS)
         rows, deadline = 0, time.monotonic() + 1
         for chunk in self._chunks:
-            if chunk.size or chunk.dropped:
+            if chunk.size or chunk.dropped.total():
                 self._held.append(chunk)
             more, is_late = self._team.sum(np.array([chunk.size, time.monotonic() > deadline], float))
             self._reporter.advance(rows := rows + int(more))

@@ -81,9 +81,11 @@ def credentials(session: Session, catalog: Catalog, job: Job) -> Credentials:
 def _served(session: Session, job: Job) -> Release | None:
     if isinstance(job.work, PredictStream):
         return releases.find(session, job.space, job.work.model)
-    is_compared = job.interval and Gate(job.interval.gate).is_relative
-    rival = versions.served(session, job.space, job.subject) if is_compared else None
-    return releases.release_of(session, rival) if rival else None
+    if not (job.interval and Gate(job.interval.gate).is_relative):
+        return None
+    rival = versions.served(session, job.space, job.subject)
+    # One that has seen later data would win unfairly, and this child could not take its place anyway.
+    return releases.release_of(session, rival) if rival and rival.as_of <= job.interval.end else None
 
 
 def _recent(session: Session, job: Job) -> list[Profile]:

@@ -1,6 +1,6 @@
 """The jobs of a lineage: when each may start, from which parent, and what its ending changes."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from itertools import groupby
@@ -61,27 +61,40 @@ def hold_back(session: Session, active: Sequence[Job]) -> dict[Job, str | Failur
 
 
 def _hold_back_run(lineage: Lineage, jobs: list[Job]) -> dict[Job, str | Failure]:
-    """Jobs that descend from one base go strictly in order, since each changes what follows it."""
-    first, found = jobs[0], dict[Job, str | Failure]()
-    lacking, reason = None, f"It waits for job {first.id}, which trains on {_of(first)}."
-    if first.state == "queued":
+    """Jobs that descend from one base go in order, since each changes what follows it."""
+    found: dict[Job, str | Failure] = {}
+    gaps: dict[Job, datetime] = {}
+    rest = deque(jobs)
+    while rest and rest[0].state == "queued":
         try:
-            lacking = _bind(lineage, first)
+            lacking = _bind(lineage, rest[0])
         except StarloomError as error:
-            found[first] = Failure(cause="input", message=str(error))
-    if lacking:
-        reason = _describe_gap(lineage, lacking)
-    of_tasks = [job for job in jobs if isinstance(job.owner, TaskOwner)]
-    for job in jobs:
-        if job.state != "queued" or job in found:
+            found[rest.popleft()] = Failure(cause="input", message=str(error))
             continue
-        if (job.gap and job.gap.start) != lacking:
+        if lacking is None:
+            break
+        if lineage.heir(_of(rest[0]).start):  # a rerun that waits for a stale parent holds up no other
+            gaps[rest.popleft()] = lacking
+        else:
+            gaps |= dict.fromkeys(rest, lacking)
+            rest.clear()
+    for job in rest:
+        job.gap = None
+        if job.state == "queued" and job is not rest[0]:
+            found[job] = f"It waits for job {rest[0].id}, which trains on {_of(rest[0])}."
+    return found | _note_gaps(lineage, {job: start for job, start in gaps.items() if job.state == "queued"})
+
+
+def _note_gaps(lineage: Lineage, gaps: dict[Job, datetime]) -> dict[Job, str | Failure]:
+    found: dict[Job, str | Failure] = {}
+    reasons = {start: _describe_gap(lineage, start) for start in set(gaps.values())}
+    of_tasks = [job for job in gaps if isinstance(job.owner, TaskOwner)]
+    for job, start in gaps.items():
+        if not (job.gap and job.gap_since and job.gap.start == start):
             job.gap_since = now()
-        job.gap = Gap(start=lacking, is_last=[job] == of_tasks[-1:]) if lacking else None
-        if lacking and job.gap_since and now() - job.gap_since > timedelta(seconds=_of(job).patience):
-            found[job] = Failure(cause="timeout", message=f"Its patience ran out. {reason}")
-        elif lacking or job is not first:
-            found[job] = reason
+        job.gap, found[job] = Gap(start=start, is_last=[job] == of_tasks[-1:]), reasons[start]
+        if now() - job.gap_since > timedelta(seconds=_of(job).patience):
+            found[job] = Failure(cause="timeout", message=f"Its patience ran out. {reasons[start]}")
     return found
 
 

@@ -43,6 +43,16 @@ class Lineage:
     def after(self, end: datetime) -> list[Link]:
         return list(self.session.scalars(self.links().where(Link.end > end).order_by(Link.end)))
 
+    def stale(self) -> list[Link]:
+        """In order. Those before the latest base no longer matter."""
+        base = self.base_before()
+        return [link for link in self.after(base.end) if link.stale] if base else []
+
+    def descends(self, start: datetime, parent: Version | None) -> bool:
+        """Whether an interval that starts here has its true parent, and that is not stale."""
+        heir = self.heir(start)
+        return heir is not None and not heir.stale and heir.version is parent
+
     def sound_until(self, start: datetime, *, ignoring_stale: bool) -> datetime:
         """Where the first interval begins that is lacking or stale, from the base before `start` on."""
         base = self.base_before(start)
@@ -122,8 +132,7 @@ class Lineage:
         self.session.add(link)
         for each in (link, *self.after(link.end)):
             if each.start and each.version:
-                heir = self.heir(each.start)
-                each.stale = heir is None or heir.stale or heir.version is not each.version.parent
+                each.stale = not self.descends(each.start, each.version.parent)
         return link
 
 

@@ -29,13 +29,16 @@ def expire_versions(session: Session, space: str, name: str, keep: int) -> None:
         return
     lineage = Lineage(session, space, name)
     latest = session.scalars(lineage.links().order_by(Link.end.desc()).limit(keep)).all()
-    stale = session.scalars(lineage.links().filter_by(stale=True)).all()
     busy = session.scalars(select(Job).where(Job.state.in_(ACTIVE_STATES))).all()
     # What the next interval, a rebuild, and the jobs that are still waiting would start from.
     starts = [link.end for link in latest[:1]]
     starts += [job.interval.start for job in busy if job.interval and job.subject == name]
     heirs = [heir for heir in map(lineage.heir, starts) if heir]
-    heirs += [heir for link in stale if link.start and (heir := lineage.heir(link.start)) and not heir.stale]
+    heirs += [
+        heir
+        for link in lineage.stale()
+        if link.start and (heir := lineage.heir(link.start)) and not heir.stale
+    ]
     needed = {
         *(link.version for link in (*latest, *heirs)),
         # A stream goes on from its own checkpoints, once it has some.

@@ -59,7 +59,7 @@ def find_parent(session: Session, space: str, spec: Spec) -> Version | None:
     named = spec.training.parent
     parent = last_version(session, space, spec.name)
     if named and not (parent and parent.job.spec.training.parent == named):
-        parent = versions.find(session, space, named)
+        parent = versions.use(versions.find(session, space, named))
     if parent:
         spec.check_continues(parent.job.spec, parent.label)
     return parent

@@ -1,16 +1,15 @@
 """Accepting a job: one key is one job, and what is wrong is refused before a worker starts."""
 
-import secrets
 from pathlib import Path
 
 from sqlalchemy.orm import Session
 
 from starloom.errors import ConflictError, ForbiddenError, NotFoundError, SpecError
-from starloom.server import intervals, jobs, mounts, snapshots, stores, streams, versions
+from starloom.server import intervals, jobs, mounts, rebuilding, snapshots, stores, streams, versions
 from starloom.server.catalog import Catalog
 from starloom.server.lineage import Lineage
 from starloom.server.people import Caller
-from starloom.server.tables import Job, Link, SnapshotRow, Space, Version
+from starloom.server.tables import Job, SnapshotRow, Space, Version
 from starloom.spec import locations
 from starloom.spec.access import Access
 from starloom.spec.api import DagOwner, JobRequest, Owner, TaskOwner, UserOwner
@@ -35,8 +34,6 @@ from starloom.spec.work import (
     subscription_of,
 )
 
-_SOON = 1e-3
-
 
 def submit(session: Session, catalog: Catalog, caller: Caller, space: str, request: JobRequest) -> Job:
     job = session.query(Job).filter_by(key=request.key).one_or_none()
@@ -60,43 +57,19 @@ def rebuild(
     session: Session, catalog: Catalog, caller: Caller, lineage: Lineage, access: Access
 ) -> list[Job]:
     """Train each stale interval again on the files that it saw. Gives the jobs that do so, in order."""
-    underway = {
-        job.interval.end: job
-        for job in jobs.active(session)
-        if job.interval and not job.failure and (job.space, job.subject) == (lineage.space, lineage.name)
-    }
     found: list[Job] = []
-    for link in session.scalars(lineage.links().filter_by(stale=True).order_by(Link.end)).all():
-        if link.end in underway:
-            found.append(underway[link.end])
-            continue
-        assert link.version
-        assert link.start
-        old, heir = link.version.job, lineage.heir(link.start)
-        assert isinstance(old.work, Train)
-        assert old.interval
-        # A rerun may have added features, which those after it must then have too.
-        before = found[-1] if found and heir and heir.stale else heir and heir.version and heir.version.job
-        model = before if before and len(before.spec.features.all) > len(old.spec.features.all) else old
-        spec = old.spec.model_copy(
-            update={
-                "features": model.spec.features,
-                "data": old.spec.data.model_copy(
-                    update={"derived": old.spec.data.derived | model.spec.data.derived}
-                ),
-            }
+    for old, underway in rebuilding.wanted(lineage, jobs.active(session)):
+        before = found[-1] if found else None
+        found.append(
+            underway
+            or submit(
+                session,
+                catalog,
+                caller,
+                lineage.space,
+                rebuilding.repeat(lineage, old, before, caller.name, access),
+            )
         )
-        # If one of them fails, the rest have nothing to wait for.
-        interval = old.interval.model_copy(update={"base": None, "patience": _SOON})
-        request = JobRequest(
-            key=f"rebuild-{secrets.token_hex(8)}",
-            work=old.work.model_copy(update={"spec": spec, "interval": interval}),
-            owner=UserOwner(name=caller.name),
-            resources=old.resources,
-            code=model.code,
-            access=access,
-        )
-        found.append(submit(session, catalog, caller, lineage.space, request))
     return found
 
 
@@ -208,8 +181,7 @@ def _pin_base(session: Session, space: str, work: Work) -> tuple[Work, Version |
         return work, None
     if isinstance(work, TrainStream):
         Gate(work.gate).check_metrics(work.spec)
-        streams.find_parent(session, space, work.spec)
-        return work, None
+        return work, streams.find_parent(session, space, work.spec)  # which is kept while the job waits
     if isinstance(work, Train):
         return _pin_parent(session, space, work)
     base = versions.find(session, space, work.model)

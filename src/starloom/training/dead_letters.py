@@ -21,6 +21,9 @@ from starloom.training.source import BadValueError
 T = TypeVar("T")
 R = TypeVar("R")
 
+#: A letter must fit in the 1 MB that Kafka takes by default, or the stream could never pass it.
+_KEY_BYTES, _VALUE_BYTES = 50_000, 900_000
+
 
 def sifted(
     items: Sequence[T], use: Callable[[Sequence[T]], R], refuse: Callable[[T, Exception], None]
@@ -86,7 +89,9 @@ class DeadLetters:
         if self._writer:
             for message, about in letters:
                 headers = {f"starloom.{name}": str(value) for name, value in about.items()}
-                self._writer.write(message.key(), message.value(), headers)
+                key, value = message.key(), message.value()
+                headers["starloom.size"] = str(len(value or b""))
+                self._writer.write(key and key[:_KEY_BYTES], value and value[:_VALUE_BYTES], headers)
             self._writer.flush()
             return
         lines = (

@@ -73,7 +73,11 @@ def train(site: Site, work: TrainStream) -> NoReturn:
 def predict(site: Site, work: PredictStream) -> NoReturn:
     requests, team, reporter = work.requests, site.team, site.reporter
     kafka, letters = _connect(site, requests)
-    offsets = kafka.committed(requests.topic) or _first_offsets(site, kafka, requests)
+    if team.rank == 0 and not kafka.committed(requests.topic):
+        # All at once, because a partition without an offset is taken for a new one.
+        kafka.commit(requests.topic, kafka.beginning(requests))
+    team.gather("placed")
+    offsets = kafka.committed(requests.topic)
     with long_import():
         from starloom.serving.following import Follower
         from starloom.serving.topics import answer_topic
@@ -86,7 +90,7 @@ def predict(site: Site, work: PredictStream) -> NoReturn:
     watch = LagWatch(
         asker,
         requests.topic,
-        lambda: offsets | asker.committed(requests.topic),
+        lambda: asker.committed(requests.topic),
         reporter,
         is_on=team.rank == 0,
     )
