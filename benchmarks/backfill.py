@@ -56,6 +56,6 @@ def measure() -> dict[str, float]:
             auc = homes.auc_of(client, "hourly")
         finally:
             up.stop()
-    print(f"{PARTITIONS} of {PARTITION_ROWS:,} rows: batch_online {ours:.0f} s, cold jobs {cold:.0f} s.")
+    print(f"{PARTITIONS} partitions: batch_online {ours:.0f} s, cold jobs {cold:.0f} s.")
     print(f"Both end in the same bits, with AUC {auc:.4f}.")
     return {"backfill_vs_cold_jobs": cold / ours}

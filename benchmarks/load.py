@@ -6,8 +6,6 @@ import time
 from collections.abc import Sequence
 from itertools import cycle
 
-import numpy as np
-
 TOKEN = "benchmark"
 _HEAD = f"POST /v1/score HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\n"
 
@@ -29,8 +27,10 @@ class Connection:
         self._writer.close()
 
 
-async def saturate(port: int, bodies: Sequence[bytes], clients: int, seconds: float) -> tuple[float, float]:
-    """Each client sends its next request when the last is answered. Gives requests a second, and p99."""
+async def saturate(
+    port: int, bodies: Sequence[bytes], clients: int, seconds: float
+) -> tuple[list[float], float]:
+    """Each client sends its next request when the last is answered. Gives each wait, and the whole time."""
     waits, coming, began = [], cycle(bodies), time.perf_counter()
 
     async def client() -> None:
@@ -41,4 +41,4 @@ async def saturate(port: int, bodies: Sequence[bytes], clients: int, seconds: fl
         connection.close()
 
     await asyncio.gather(*(client() for _ in range(clients)))
-    return len(waits) / (time.perf_counter() - began), float(np.quantile(waits, 0.99))
+    return waits, time.perf_counter() - began

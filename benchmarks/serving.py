@@ -7,9 +7,10 @@ import socket
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ from tests.support import kafka
 from tests.support.processes import eventually, free_port
 from tests.support.streams import reach
 
-CANDIDATES, CLIENTS, SECONDS = 100, (1, 2, 3, 4, 6, 8, 16), 5
+CANDIDATES, CLIENTS, SECONDS = 100, (1, 2, 3, 4, 8, 16), 10
 RECORDS_A_SECOND, REQUESTS_A_SECOND, PROBES_A_SECOND, PROBING_SECONDS = 10_000, 100, 10, 90
 
 
@@ -66,11 +67,24 @@ def _bodies() -> list[bytes]:
     ]
 
 
-async def _profile(port: int, bodies: list[bytes]) -> tuple[np.ndarray, list[tuple[float, float]]]:
+async def _scores(port: int, bodies: list[bytes]) -> np.ndarray:
     connection = await load.Connection().open(port)
     scores = np.array([json.loads(await connection.post(body))["score"] for body in bodies])
     connection.close()
-    return scores, [await load.saturate(port, bodies, clients, SECONDS) for clients in CLIENTS]
+    return scores
+
+
+def _profiles(ports: list[int], bodies: list[bytes]) -> list[list[tuple[float, float]]]:
+    """Each side's rate and p99 at each load. They take turns of a second, and so meet the same noise."""
+    turns = defaultdict(list)
+    for _, clients, port in product(range(SECONDS), CLIENTS, ports):
+        turns[port, clients].append(asyncio.run(load.saturate(port, bodies, clients, 1)))
+
+    def summary(port: int, clients: int) -> tuple[float, float]:
+        waits, seconds = zip(*turns[port, clients], strict=True)
+        return sum(map(len, waits)) / sum(seconds), float(np.quantile(np.concatenate(waits), 0.99))
+
+    return [[summary(port, clients) for clients in CLIENTS] for port in ports]
 
 
 def measure_speed() -> dict[str, float]:
@@ -86,20 +100,17 @@ def measure_speed() -> dict[str, float]:
             export.result.output,
             samples,
         ]
-        with _ours(model) as port:
-            our_scores, ours = asyncio.run(_profile(port, bodies))
-        with _listening(
-            peer, process_settings() | job_settings(Resources(threads=1)) | {"TF_NUM_INTEROP_THREADS": "-1"}
-        ) as port:
-            their_scores, theirs = asyncio.run(_profile(port, bodies))
+        settings = process_settings() | job_settings(Resources(threads=1)) | {"TF_NUM_INTEROP_THREADS": "-1"}
+        with _ours(model) as our_port, _listening(peer, settings) as their_port:
+            our_scores, their_scores = (asyncio.run(_scores(port, bodies)) for port in (our_port, their_port))
+            ours, theirs = _profiles([our_port, their_port], bodies)
     print(f"{'clients':8}{'Starloom/s':>12}{'p99 ms':>8}{'Keras/s':>12}{'p99 ms':>8}")
     for clients, *sides in zip(CLIENTS, ours, theirs, strict=True):
         print(f"{clients:<8}" + "".join(f"{rate:12,.0f}{1000 * p99:8.1f}" for rate, p99 in sides))
     print(f"The scores differ by at most {np.abs(our_scores - their_scores).max():.1e}.")
-    # The peer at the lowest p99 with which it is within 5% of its best rate.
-    best = max(rate for rate, _ in theirs)
-    limit = min(p99 for rate, p99 in theirs if rate >= 0.95 * best)
-    return {"serve_vs_baseline": max((rate for rate, p99 in ours if p99 <= limit), default=0) / best}
+    # The worst over the peer's loads, of our best rate with no worse a p99 against its own.
+    ratios = (max((rate for rate, p99 in ours if p99 <= limit), default=0) / its for its, limit in theirs)
+    return {"serve_vs_baseline": min(ratios)}
 
 
 async def _paced(per_second: float, seconds: float):

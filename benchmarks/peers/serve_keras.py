@@ -60,6 +60,7 @@ signature = {
 }
 predict = tf.function(lambda given: model(given, training=False)).get_concrete_function(signature)
 scales = [(np.array(each["knots"]), np.array(each["scores"])) for each in numbers]
+lowest, highest = np.array([knots[[0, -1]] for knots, _ in scales]).T
 
 
 @app.post("/v1/score")
@@ -70,6 +71,8 @@ async def score(request: Request):
     scaled = np.stack(
         [np.interp(column, *scale) for column, scale in zip(raw.T, scales, strict=True)], axis=1
     )
+    beyond = raw - raw.clip(lowest, highest)
+    scaled += np.copysign(np.log1p(np.log1p(np.abs(beyond) / (highest - lowest))), beyond)
     given = {
         "ids": tf.constant(np.array([[row.get(name, "") for name in ids] for row in rows], object)),
         "numbers": tf.constant(np.hstack([np.nan_to_num(scaled), np.isnan(raw)]), tf.float32),

@@ -25,7 +25,8 @@ from starloom.storage.stores import Stores
 from starloom.training.replica import Replica, padded
 
 #: XLA compiles each batch size, so there are few, and all are compiled before a request meets them.
-_SIZES = (16, 64, 128, 256, 384, 512, 768, 1024)
+#: People ask for round numbers of candidates.
+_SIZES = (16, 50, 100, 128, 200, 300, 400, 512, 768, 1024)
 
 Answer = dict[str, Any]
 

@@ -18,7 +18,6 @@ from starloom.feed.decoding import Decoder
 from starloom.feed.keys import keys_of_columns, salt_of
 from starloom.jit import Array
 from starloom.serving.scanning import lay_out, scan
-from starloom.spec.features import Feature
 from starloom.spec.job import Spec
 from starloom.storage.formats.json_lines import column_of, value_at
 from starloom.storage.formats.records import BadRecordError
@@ -59,6 +58,10 @@ class RequestDecoder:
         self._salts = np.array(
             [salt_of(f.table_name) for f in features.categorical if f in self._ids], np.uint64
         )
+        self._simple = {
+            are_ids: ([f.name for f in kind], np.array([self._places[f.source] for f in kind], int))
+            for are_ids, kind in ((True, self._ids), (False, self._numbers))
+        }
         others = [f.source for f in features.all if f not in (*self._ids, *self._numbers)]
         self._others = data.stored_columns(*others, *(f.weights for f in features.multi_valued if f.weights))
 
@@ -92,8 +95,8 @@ class RequestDecoder:
             spans = np.concatenate(
                 [r.spans + (r.spans > 0) * start for r, start in zip(requests, starts, strict=True)]
             )
-        known = self._decode_simple(text, spans, self._ids, are_ids=True)
-        known |= self._decode_simple(text, spans, self._numbers, are_ids=False)
+        known = self._decode_simple(text, spans, are_ids=True)
+        known |= self._decode_simple(text, spans, are_ids=False)
         rest = [*self._others, *(f.source for f in (*self._ids, *self._numbers) if f.name not in known)]
         columns = {name: column_of(self._values(text, spans, name)) for name in rest}
         return self._decoder(pa.record_batch(columns or {"": pa.nulls(len(spans))}), known)
@@ -101,12 +104,10 @@ class RequestDecoder:
     def _scan(self, body: bytes, *, is_plain: bool) -> tuple[bool, Array]:
         return scan(np.frombuffer(body, np.uint8), self._keys, self._bounds, is_plain, MAX_CANDIDATES)
 
-    def _decode_simple(
-        self, text: bytes, spans: Array, features: Sequence[Feature], *, are_ids: bool
-    ) -> dict[str, Array]:
-        if not features:
+    def _decode_simple(self, text: bytes, spans: Array, *, are_ids: bool) -> dict[str, Array]:
+        names, places = self._simple[are_ids]
+        if not names:
             return {}
-        places = np.array([self._places[feature.source] for feature in features])
         offsets, content, is_simple = lay_out(np.frombuffer(text, np.uint8), spans, places, are_ids)
         words = pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(content))
         with suppress(pa.ArrowInvalid):
@@ -115,9 +116,7 @@ class RequestDecoder:
                 if are_ids
                 else words.cast(pa.float64()).to_numpy().reshape(len(places), -1)
             )
-            return dict(
-                compress(zip((feature.name for feature in features), found, strict=True), is_simple.tolist())
-            )
+            return dict(compress(zip(names, found, strict=True), is_simple.tolist()))
         return {}
 
     def _values(self, text: bytes, spans: Array, name: str) -> list[Any]:

@@ -78,7 +78,12 @@ class Replica:
     def predict(self, inputs: Mapping[str, Array]) -> Array:
         if self._predict is None:
             self._predict = _compile(lambda given: self.model(given, training=False)[0], _any_batch(inputs))
-        return np.asarray(self._predict(_tensors(inputs)))
+        tensors = _tensors(inputs)
+        if tf.config.functions_run_eagerly():
+            return np.asarray(self._predict(tensors))
+        # An ordinary call checks each argument in Python, which is a tenth of a small request's time.
+        arguments = *(tensors[name] for name in sorted(tensors)), *self._predict.captured_inputs
+        return np.asarray(self._predict.inference_fn.call_flat(*arguments)[0])
 
     def state(self, prefix: str = "") -> dict[str, Array]:
         """Names start with "model/" or "optimizer/"."""
