@@ -158,3 +158,19 @@ def test_looking_at_an_attempt_that_is_about_to_start_takes_nothing_from_it(tmp_
     assert folder.credentials.exists()
     backend.release("attempt")
     assert not folder.credentials.exists()
+
+
+def test_what_a_worker_raises_when_its_peer_is_killed_is_not_taken_for_the_cause(client, tmp_path, small):
+    (tmp_path / "bereaved.py").write_text(
+        "import os, pathlib, time\n"
+        "def build(inputs, flag):\n"
+        "    if os.environ['HOROVOD_RANK'] == '1':\n"
+        "        pathlib.Path(flag).touch()\n"
+        "        os.kill(os.getpid(), 9)\n"
+        "    while not os.path.exists(flag):\n"
+        "        time.sleep(0.001)\n"
+        "    raise ValueError('the peer is gone')\n"
+    )
+    model = {"kind": "bereaved:build", "options": {"flag": str(tmp_path / "flag")}}
+    spec = write_spec(tmp_path, small, model=model, resources={"workers": 2, "restarts": 0})
+    assert client.wait(client.train(spec).id).failure.message.startswith("Worker 1 was killed")

@@ -153,7 +153,7 @@ class Launcher:
         if (first := outcomes.get(paths[0])) and first.result:
             return first
         failures = [outcome.failure for outcome in outcomes.values() if outcome.failure]
-        causes = [failure for failure in failures if failure.cause != "crash"]
+        causes = [failure for failure in failures if failure.cause not in ("crash", "error")]
         if asked_to_stop:
             causes.append(Failure(cause="stopped", message="Stopped on request."))
         for rank, (worker, path) in enumerate(zip(self._workers, paths, strict=True)):
@@ -161,7 +161,8 @@ class Launcher:
                 causes.append(
                     Failure(cause="crash", message=f"Worker {rank} {_describe_exit(worker.exitcode)}.")
                 )
-        return Outcome(failure=[*causes, *failures][0])
+        # Losing a peer, above all while they meet, can raise anything. A real error comes again.
+        return Outcome(failure=[*causes, *sorted(failures, key=lambda failure: failure.cause == "crash")][0])
 
     def _report_stall(self, seconds: float) -> Outcome:
         # A frozen process writes its stack only when it runs again.
