@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks import homes
 from starloom.cluster.environment import job_settings, process_settings
-from starloom.spec.job import Resources
 from starloom.spec.manifest import CheckpointRef
+from starloom.spec.resources import Resources
 from tests.live.airflow_up import Run, Up
 from tests.support.engine import assert_same_state
 

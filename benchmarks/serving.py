@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks import criteo, homes, load
 from starloom.cluster.environment import job_settings, process_settings
-from starloom.spec.job import Resources
+from starloom.spec.resources import Resources
 from starloom.spec.work import Export
 from tests.support import kafka
 from tests.support.processes import eventually, free_port

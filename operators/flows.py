@@ -71,7 +71,7 @@ def batch_offline(
             "cos_conn_id": cos_conn_id,
             "hdfs_conn_id": hdfs_conn_id,
         }
-        workers = loaded.spec.resources.workers
+        workers = loaded.spec.resources.min_workers or loaded.spec.resources.workers
         pinned = {
             name: _pin(name, places, wait_for_marker, shared)
             for name, places in {"samples": samples, "validation": validation, "holdout": holdout}.items()

@@ -22,8 +22,8 @@ from starloom.operators.hook import StarloomHook, client_for
 from starloom.operators.trigger import JobTrigger
 from starloom.spec.api import JobRequest, JobView, TaskOwner
 from starloom.spec.code import bundle
-from starloom.spec.job import Resources
 from starloom.spec.loading import LoadedSpec, SpecSource
+from starloom.spec.resources import Resources
 from starloom.spec.schema import validate
 from starloom.spec.work import Evaluate, Export, Stage, Train, Work
 

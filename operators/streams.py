@@ -13,8 +13,8 @@ from starloom.operators.hook import StarloomHook
 from starloom.spec.api import DagOwner, JobRequest, JobView
 from starloom.spec.code import bundle
 from starloom.spec.gate import Gate
-from starloom.spec.job import Resources
 from starloom.spec.loading import LoadedSpec, SpecSource, anchored
+from starloom.spec.resources import Resources
 from starloom.spec.schema import validate
 from starloom.spec.work import PredictStream, Progress, Standing, TrainStream
 

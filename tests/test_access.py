@@ -89,6 +89,8 @@ STATUSES = {
     "PUT /spaces/{name}": (403, 403, 403, 403),
     "PUT /spaces/{name}/members/{user}": (404, 403, 404, 403),
     "DELETE /spaces/{name}/members/{user}": (404, 403, 404, 403),
+    "PUT /spaces/{name}/quotas/{kind}": (403, 403, 403, 403),
+    "GET /cluster": (403, 200, 200, 200),
     "PUT /store": (403, 403, 403, 403),
     "PUT /airflow": (403, 403, 403, 403),
     "GET /users": (200, 200, 200, 200),
@@ -126,6 +128,7 @@ def walk(news, client, tmp_path, routes=STATUSES, *, exists=True):
             "reference": f"{subject}@1",
             "job_id": job,
             "user": "owner",
+            "kind": "cpu",
             "snapshot_id": news.work.samples,
         }
         yield (

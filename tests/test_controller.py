@@ -171,7 +171,7 @@ def test_links_are_renewed_while_a_job_runs_and_by_a_new_server(world, monkeypat
     assert renewals == []
 
     later = now() + mounts.LINK_LIFETIME / 2
-    monkeypatch.setattr("starloom.server.controller.now", lambda: later)
-    for controller in (world.controller, world.controller, Controller(world.catalog, world)):
+    monkeypatch.setattr("starloom.server.attempts.now", lambda: later)
+    for controller in (world.controller, world.controller, Controller(world.catalog, world.scheduler)):
         controller.tick()
     assert renewals == [{"dataset://logs@1/a.csv": SNAPSHOT.files[0]}] * 2

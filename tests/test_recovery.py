@@ -13,7 +13,7 @@ from starloom.cluster.local import LocalBackend
 from starloom.spec.access import Credentials
 from starloom.spec.attempt_folder import AttemptFolder
 from tests.support import own_models
-from tests.support.engine import assert_same_state, assign
+from tests.support.engine import assert_same_state, assign, local_attempt
 from tests.support.processes import await_checkpoints, eventually, is_gone, launcher_of, server_of
 from tests.support.samples import clicks, spec_for, write_parts, write_spec
 
@@ -154,9 +154,9 @@ def test_a_file_that_changes_under_a_job_fails_it(client, tmp_path, small):
 def test_looking_at_an_attempt_that_is_about_to_start_takes_nothing_from_it(tmp_path, small):
     folder, backend = AttemptFolder(tmp_path / "attempt"), LocalBackend(tmp_path, slots=1)
     folder.prepare(assign(spec_for(small), tmp_path), Credentials())
-    backend.observe("attempt")
+    backend.observe(local_attempt("attempt"), {})
     assert folder.credentials.exists()
-    backend.release("attempt")
+    backend.release(local_attempt("attempt"))
     assert not folder.credentials.exists()
 
 

@@ -1,3 +1,3 @@
 """Starloom: a training platform on Apache Airflow."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

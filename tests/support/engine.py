@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
+from starloom.cluster.backend import Handle
 from starloom.cluster.local import LocalBackend
 from starloom.feed.selection import Selection
 from starloom.home import home
@@ -89,6 +90,10 @@ def run_inline(*arguments, **fields):
     return run_job(assign(*arguments, **fields), Credentials, Communicator(), silent())
 
 
+def local_attempt(name):
+    return Handle(name, "default", layout=None, channel=None)
+
+
 @cache
 def _warm_backend():
     return LocalBackend(home() / "launched", slots=1)
@@ -97,9 +102,9 @@ def _warm_backend():
 def launch(source, scratch, *arguments, **fields):
     """With real worker processes. Gives the outcome."""
     assignment = assign(source, scratch, *arguments, **fields)
-    backend, name = _warm_backend(), uuid.uuid4().hex
-    backend.start(name, assignment, Credentials())
-    return eventually(lambda: backend.observe(name).outcome, 600)
+    backend, attempt = _warm_backend(), local_attempt(uuid.uuid4().hex)
+    backend.start(attempt, assignment, Credentials())
+    return eventually(lambda: backend.observe(attempt, {}).outcome, 600)
 
 
 def run_workers(*arguments, **fields):

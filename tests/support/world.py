@@ -1,11 +1,12 @@
 """A catalog and its controller, with a backend that the test plays and real manifests in a folder."""
 
 from starloom.cluster.backend import Observation
-from starloom.cluster.planner import Capacity
-from starloom.server import jobs, snapshots, submission, versions
+from starloom.cluster.local import LocalBackend
+from starloom.server import jobs, snapshots, versions
 from starloom.server.catalog import Catalog
 from starloom.server.controller import Controller
 from starloom.server.people import Caller
+from starloom.server.scheduling import Scheduler
 from starloom.spec.api import JobRequest, PublishRequest, TaskOwner, UserOwner
 from starloom.spec.loading import load_spec
 from starloom.spec.manifest import Manifest, Position, manifest_path
@@ -24,7 +25,7 @@ class Puppet:
 
     def __init__(self, assignment):
         self.assignment, self.written, self.outcome, self.asked_to_stop = assignment, [], None, False
-        self.renewals = []
+        self.renewals, self.log = [], []
 
     def checkpoint(self, **position):
         path = manifest_path(self.assignment.attempt, len(self.written) + 1)
@@ -36,31 +37,30 @@ class Puppet:
         return self.written[-1]
 
 
-class World:
-    def __init__(self, folder):
-        self.catalog, self.puppets, self.latest = Catalog(folder), {}, {}
-        self.controller = Controller(self.catalog, self)
+class World(LocalBackend):
+    def __init__(self, folder, catalog=None):
+        super().__init__(folder / "attempts", slots=2, warm=False)
+        self.catalog, self.puppets, self.latest = catalog or Catalog(folder), {}, {}
+        self.scheduler = Scheduler(self)
+        self.controller = Controller(self.catalog, self.scheduler)
         with self.catalog.transaction() as session:
             snapshots.add(session, "default", "admin", SNAPSHOT.files)
 
-    def capacity(self):
-        return Capacity(slots=2)
+    def start(self, attempt, assignment, credentials):
+        self.puppets[attempt.name] = self.latest[assignment.job] = Puppet(assignment)
 
-    def start(self, name, assignment, credentials):
-        self.puppets[name] = self.latest[assignment.job] = Puppet(assignment)
+    def observe(self, attempt, cursor):
+        puppet = self.puppets[attempt.name]
+        progress = Progress(phase="", checkpoints=len(puppet.written))
+        return Observation(
+            progress, puppet.outcome, puppet.log[cursor.get("line", 0) :], {"line": len(puppet.log)}
+        )
 
-    def observe(self, name):
-        puppet = self.puppets[name]
-        return Observation(Progress(phase="", checkpoints=len(puppet.written)), puppet.outcome)
+    def stop(self, attempt):
+        self.puppets[attempt.name].asked_to_stop = True
 
-    def stop(self, name):
-        self.puppets[name].asked_to_stop = True
-
-    def renew(self, name, credentials):
-        self.puppets[name].renewals.append(credentials.links)
-
-    def release(self, name):
-        assert self.puppets[name].outcome
+    def renew(self, attempt, credentials):
+        self.puppets[attempt.name].renewals.append(credentials.links)
 
     def submit(
         self, key, owner=None, deadline=None, data_end=None, samples=SNAPSHOT.id, interval=None, **sections
@@ -73,13 +73,13 @@ class World:
         )
         request = JobRequest(key=key, work=work, owner=owner or UserOwner(name="me"), deadline=deadline)
         with self.catalog.transaction() as session:
-            job_id = submission.submit(session, self.catalog, ADMIN, "default", request).id
+            job_id = self.scheduler.submit(session, self.catalog, ADMIN, "default", request).id
         return self.job(job_id).id
 
     def job(self, job_id):
         self.controller.tick()
         with self.catalog.transaction() as session:
-            return jobs.view(session, ADMIN, jobs.find(session, job_id), self)
+            return jobs.view(session, ADMIN, jobs.find(session, job_id))
 
     def fail(self, job_id, cause):
         self.latest[job_id].outcome = Outcome(failure=Failure(cause=cause, message=cause))

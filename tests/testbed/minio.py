@@ -1,4 +1,4 @@
-"""MinIO. It checks keys and listens on loopback only, so it may run outside the private network too."""
+"""MinIO. It checks keys and listens on loopback by default, so it may run outside the private network too."""
 
 import os
 
@@ -11,9 +11,9 @@ class Minio(Server):
 
     key_id, secret, region = KEY_ID, SECRET, REGION
 
-    def __init__(self, folder, domain=None):
+    def __init__(self, folder, domain=None, host="127.0.0.1"):
         super().__init__(folder)
-        self._address = f"127.0.0.1:{reserve_port()}"
+        self._address = f"{host}:{reserve_port()}"
         self.endpoint = f"http://{self._address}"
         self._environment = {
             "PATH": os.defpath,

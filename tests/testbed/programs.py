@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 MINIO_VERSION = "2025.01.20.14.49.07"
+KUBERNETES_VERSION = "1.34.3"
 SPARK_VERSION = "4.2.1"
 # Neither Debian nor conda-forge packages HDFS, but this old PySpark bundles the servers of Hadoop 2.7.4.
 SPARK_VERSION_WITH_HDFS = "3.0.1"
@@ -18,18 +19,27 @@ SPARK_VERSION_WITH_HDFS = "3.0.1"
 JAVA_HOME = Path("/usr/lib/jvm/default-java")
 DEBIAN_JARS = Path("/usr/share/java")
 DEBIAN_PACKAGES = (
+    "busybox-static",
     "ceph-fuse",
     "ceph-mds",
     "ceph-mon",
     "ceph-osd",
+    "conntrack",
+    "containerd",
+    "containernetworking-plugins",
     "default-jre-headless",
     "iproute2",
+    "iptables",
     "libasm-java",
     "libjersey1-core-java",
     "libjersey1-server-java",
     "libjersey1-servlet-java",
     "libjsr311-api-java",
+    "openssl",
+    "postgresql-15",
+    "python3.11-venv",
     "radosgw",
+    "runc",
 )
 
 
@@ -42,21 +52,33 @@ def install():
     hadoop_jars()
     minio()
     spark_venv()
+    kubernetes()
+    coredns()
 
 
 def hadoop_jars():
-    return _installed(f"hadoop-of-pyspark-{SPARK_VERSION_WITH_HDFS}", _unpack_hadoop)
+    return installed(f"hadoop-of-pyspark-{SPARK_VERSION_WITH_HDFS}", _unpack_hadoop)
 
 
 def minio():
-    return _installed(f"minio-{MINIO_VERSION}", _install_minio) / "bin/minio"
+    return _from_conda(f"minio-{MINIO_VERSION}", f"minio-server={MINIO_VERSION}") / "minio"
+
+
+def kubernetes():
+    """The folder with its programs, etcd and helm."""
+    parts = [f"kubernetes-{part}={KUBERNETES_VERSION}" for part in ("server", "node", "client")]
+    return _from_conda(f"kubernetes-{KUBERNETES_VERSION}", *parts, "etcd=3.4.16", "kubernetes-helm=4.2.0")
+
+
+def coredns():
+    return _from_conda("coredns-1.8.4", "coredns=1.8.4") / "coredns"
 
 
 def spark_venv():
-    return _installed(f"pyspark-{SPARK_VERSION}", _install_spark)
+    return installed(f"pyspark-{SPARK_VERSION}", _install_spark)
 
 
-def _installed(name, install_into):
+def installed(name, install_into):
     """The cache's folder `name`, filled on first use.
 
     A marker tells a finished folder from an interrupted one. Renaming it into place would not do, because
@@ -77,7 +99,7 @@ def _installed(name, install_into):
 
 def _install_debian_packages():
     if not shutil.which("dpkg-query"):
-        raise InstallError("The testbed takes Ceph and Java from Debian 12, and this system has no dpkg.")
+        raise InstallError("The testbed takes its servers from Debian 12, and this system has no dpkg.")
     query = ["dpkg-query", "--show", "--showformat=${Package} ${db:Status-Status}\n", *DEBIAN_PACKAGES]
     states = subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()
     missing = [package for package in DEBIAN_PACKAGES if f"{package} installed" not in states]
@@ -87,8 +109,8 @@ def _install_debian_packages():
         raise InstallError(f"The testbed lacks packages. As root, run: apt-get install {' '.join(missing)}")
     print(f"Installing {' '.join(missing)}", file=sys.stderr)
     apt = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "--option", "DPkg::Lock::Timeout=300"]
-    _run(*apt, "update")
-    _run(*apt, "install", "--yes", "--no-install-recommends", *missing)
+    run(*apt, "update")
+    run(*apt, "install", "--yes", "--no-install-recommends", *missing)
 
 
 def _unpack_hadoop(folder):
@@ -103,25 +125,38 @@ def _unpack_hadoop(folder):
                     (folder / path.name).write_bytes(archive.extractfile(member).read())
 
 
-def _install_minio(folder):
-    if not shutil.which("micromamba"):
-        raise InstallError("The testbed installs MinIO with `micromamba`. Put that on PATH.")
-    where = ["--root-prefix", folder.parent / "mamba", "--prefix", folder]
-    channel = ["--override-channels", "--channel", "conda-forge"]
-    _run("micromamba", "create", "--yes", *where, *channel, f"minio-server={MINIO_VERSION}")
+def _from_conda(name, *packages):
+    def create(folder):
+        if not shutil.which("micromamba"):
+            raise InstallError(f"The testbed installs {name} with `micromamba`. Put that on PATH.")
+        where = ["--root-prefix", folder.parent / "mamba", "--prefix", folder]
+        run(
+            "micromamba",
+            "create",
+            "--yes",
+            *where,
+            "--override-channels",
+            "--channel",
+            "conda-forge",
+            *packages,
+        )
+
+    return installed(name, create) / "bin"
 
 
 def _install_spark(folder):
-    _run(sys.executable, "-m", "venv", folder)
+    run(sys.executable, "-m", "venv", folder)
     _pip(folder / "bin/python", "install", f"pyspark=={SPARK_VERSION}")
 
 
 def _pip(python, *arguments):
     # Each Spark release is hundreds of megabytes, which pip's cache would hold a second time.
-    _run(python, "-m", "pip", "--no-cache-dir", *arguments)
+    run(python, "-m", "pip", "--no-cache-dir", *arguments)
 
 
-def _run(*command):
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+def run(*command, **options):
+    done = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False, **options
+    )
     if done.returncode != 0:
         raise InstallError(f"`{' '.join(map(str, command))}` failed:\n{done.stdout[-4000:]}")

@@ -15,8 +15,9 @@ from starloom.errors import SpecError
 from starloom.spec import locations
 from starloom.spec.access import Access, Credentials
 from starloom.spec.data import Format
-from starloom.spec.job import Resources, Spec
+from starloom.spec.job import Spec
 from starloom.spec.loading import load_spec
+from starloom.spec.resources import Resources
 from starloom.spec.schema import validate
 from starloom.spec.work import Stage
 from starloom.storage.stores import COMMAND_PATIENCE

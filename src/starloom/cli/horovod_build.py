@@ -66,7 +66,13 @@ def ensure_installed(console: Console) -> None:
     tensorflow = tensorflow_version()
     if built_for() == tensorflow:
         return
-    folder = cache() / "horovod" / f"{sysconfig.get_config_var('SOABI')}-tensorflow-{tensorflow}"
+    build = [
+        sysconfig.get_config_var("SOABI"),
+        "tensorflow",
+        tensorflow,
+        os.environ.get("HOROVOD_GPU_OPERATIONS"),
+    ]
+    folder = cache() / "horovod" / "-".join(filter(None, build))
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         wheel = next(folder.glob("*.whl"), None) or _build(folder, console)

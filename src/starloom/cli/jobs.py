@@ -41,10 +41,11 @@ def show_job(job_id: JobId, as_json: AsJson = False) -> None:
         return
     attempts = [
         {"attempt": a.number, "from": a.started, "to": a.ended, "ended by": a.failure and a.failure.cause}
+        | {"workers": a.workers, "on": " ".join(a.nodes) or None, "through": a.transport}
         for a in job.attempts
     ]
     fields = job.summary() | job.model_dump(
-        include={"kind", "space", "user", "state", "reason", "workers", "progress"}
+        include={"kind", "space", "user", "state", "reason", "workers", "priority", "progress"}
     )
     show(
         fields | {"owner": job.owner, "attempts": attempts, "failure": job.failure and job.failure.message},

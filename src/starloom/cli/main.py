@@ -10,6 +10,7 @@ import typer
 
 from starloom import __version__
 from starloom.cli import (
+    cluster,
     data,
     datasets,
     demo,
@@ -31,7 +32,7 @@ from starloom.cli.output import AsJson, err
 from starloom.client import Client
 from starloom.errors import StarloomError
 from starloom.spec import locations
-from starloom.spec.job import Resources
+from starloom.spec.resources import Resources
 from starloom.spec.work import Predict
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -102,6 +103,8 @@ app.command()(demo.demo)
 app.command()(up.up)
 app.command()(serve.serve)
 app.command()(doctor.doctor)
+app.command()(cluster.cluster)
+app.command()(cluster.simulate)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(models.app, name="models")
 app.add_typer(streams.app, name="stream")

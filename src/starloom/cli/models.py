@@ -14,7 +14,7 @@ from starloom.client import Client
 from starloom.errors import NotFoundError
 from starloom.spec import locations
 from starloom.spec.api import VersionView
-from starloom.spec.job import Resources
+from starloom.spec.resources import Resources
 from starloom.spec.work import Evaluate, Export
 
 app, by_default = group("List, inspect, evaluate, publish, pin and export model versions, and mend lineages.")

@@ -16,7 +16,7 @@ from starloom.errors import SpecError
 from starloom.home import home, write_private
 from starloom.listening import listen
 from starloom.spec.access import Access
-from starloom.spec.job import Resources
+from starloom.spec.resources import Resources
 from starloom.storage.stores import COMMAND_PATIENCE, Stores
 
 

@@ -8,6 +8,7 @@ from pydantic import SecretStr
 from starloom.cli.output import err
 from starloom.client import Client, local_server
 from starloom.spec.api import AirflowLogin
+from starloom.spec.schema import from_variables
 
 app = typer.Typer(help="Run, stop and configure the server.", no_args_is_help=True)
 
@@ -21,6 +22,15 @@ def run(
     from starloom.server.main import serve
 
     serve(host, port)
+
+
+@app.command()
+def migrate() -> None:
+    """Create the catalog, or bring it up to date. A server also does so when it starts."""
+    from starloom.server.main import Settings
+
+    from_variables(Settings).open_catalog()
+    err.print("The catalog is up to date.")
 
 
 @app.command()

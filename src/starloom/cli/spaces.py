@@ -14,7 +14,7 @@ app, by_default = group("Make spaces, say who is in them, and set where their ch
 
 @by_default
 def list_spaces(as_json: AsJson = False) -> None:
-    """List your spaces, with their stores and members."""
+    """List your spaces, with their stores, members and quotas."""
     show_records("spaces", Client().spaces(), as_json)
 
 
@@ -36,6 +36,17 @@ def add(
 def remove(space: str, user: str, as_json: AsJson = False) -> None:
     """Take a user out of a space, and stop their jobs there."""
     show_record(Client().remove_member(space, user), as_json)
+
+
+@app.command()
+def set_quota(
+    space: str,
+    kind: Annotated[str, typer.Argument(help='A GPU type, "cpu" or "slot", as `starloom cluster` shows.')],
+    amount: Annotated[int | None, typer.Argument(help="Without it, the quota is taken away.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say how much a space's high jobs may hold."""
+    show_record(Client().set_quota(space, kind, amount), as_json)
 
 
 @app.command()

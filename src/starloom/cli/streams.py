@@ -11,8 +11,8 @@ from starloom.cli.options import Detach, Reference, Workers
 from starloom.cli.output import AsJson
 from starloom.client import Client
 from starloom.errors import SpecError
-from starloom.spec.job import Resources
 from starloom.spec.loading import anchored
+from starloom.spec.resources import Resources
 from starloom.spec.schema import validate
 from starloom.spec.work import PredictStream
 

@@ -17,10 +17,10 @@ from starloom.client.users import Users
 from starloom.spec import api, locations
 from starloom.spec.access import Access, Links
 from starloom.spec.code import bundle
-from starloom.spec.job import Resources
 from starloom.spec.loading import SpecSource, load_spec
 from starloom.spec.people import Role, RoleRequest
 from starloom.spec.release import Release
+from starloom.spec.resources import QuotaRequest, Resources
 from starloom.spec.schema import validate
 from starloom.spec.snapshot import Snapshot
 from starloom.spec.work import Assignment, Train, TrainStream, Work
@@ -180,6 +180,13 @@ class Client:
 
     def remove_member(self, space: str, user: str) -> api.SpaceView:
         return self._call(api.SpaceView, "DELETE", path_of("spaces", space, "members", user))
+
+    def set_quota(self, space: str, kind: str, amount: int | None) -> api.SpaceView:
+        request = validate(QuotaRequest, {"amount": amount}, "quota")
+        return self._call(api.SpaceView, "PUT", path_of("spaces", space, "quotas", kind), request)
+
+    def cluster(self) -> api.ClusterView:
+        return self._call(api.ClusterView, "GET", "cluster")
 
     def set_store(self, url: str, access: Access) -> api.SpaceView:
         request = api.StoreRequest(url=locations.resolve(url, Path()), access=access)

@@ -10,9 +10,9 @@ from contextlib import suppress
 
 from filelock import FileLock, Timeout
 
-from starloom.errors import UnavailableError
+from starloom.errors import SpecError, UnavailableError
 from starloom.home import SERVER_FILE, SERVER_LOCK, home
-from starloom.spec.access import environment_without_secrets
+from starloom.spec.access import SERVER_SECRETS, environment_without_secrets
 from starloom.spec.api import LocalServer
 from starloom.spec.work import STOP_GRACE_SECONDS
 
@@ -61,6 +61,8 @@ def stop() -> None:
 
 
 def _start() -> subprocess.Popen[bytes]:
+    if any(os.environ.get(f"STARLOOM_{name}") for name in SERVER_SECRETS):
+        raise SpecError("A server with a database or a key of its own is started with `starloom server run`.")
     with (home() / "server.log").open("a") as log:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "starloom.server.main"],

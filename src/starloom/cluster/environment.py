@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from starloom.spec.job import Resources
+from starloom.spec.resources import Resources
 
 
-def process_settings() -> dict[str, str]:
+def process_settings(*, gpu: bool = False) -> dict[str, str]:
     """Those that are read when a process starts or imports, and so must be the same for every job."""
     defaults = {
         "TF_CPP_MIN_LOG_LEVEL": "2",
@@ -19,13 +19,16 @@ def process_settings() -> dict[str, str]:
         "ARROW_DEFAULT_MEMORY_POOL": "system",
     }
     required = {
-        "CUDA_VISIBLE_DEVICES": "",
         "KERAS_BACKEND": "tensorflow",
         "OPENBLAS_NUM_THREADS": "1",
         "PYTHONUNBUFFERED": "1",
         # A model that iterates over a set must build the same layers on every worker.
         "PYTHONHASHSEED": "0",
     }
+    if gpu:
+        defaults["XLA_FLAGS"] += " --xla_gpu_deterministic_ops=true"
+    else:
+        required["CUDA_VISIBLE_DEVICES"] = ""
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | required
 
 

@@ -33,6 +33,7 @@ class Pool:
         """`root` holds the attempts' folders."""
         self._root = root
         self._socket: socket.socket | None = None
+        self._turn = threading.Lock()
 
     def warm_up(self) -> socket.socket:
         if self._socket is None:
@@ -44,9 +45,10 @@ class Pool:
     def launch(self, name: str, lock: IO[str], log: IO[str]) -> None:
         """The lock stays held while the request waits for the pool, and passes to the launcher."""
         request = [name.encode()], [lock.fileno(), log.fileno()]
-        with suppress(ConnectionError):
+        with self._turn:
+            with suppress(ConnectionError):
+                socket.send_fds(self.warm_up(), *request)
+                return
+            self.warm_up().close()
+            self._socket = None
             socket.send_fds(self.warm_up(), *request)
-            return
-        self.warm_up().close()
-        self._socket = None
-        socket.send_fds(self.warm_up(), *request)

@@ -6,6 +6,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from sqlalchemy.exc import DataError
 from starlette.exceptions import HTTPException
 
 from starloom import __version__, errors
@@ -31,6 +32,8 @@ def create_app(routers: list[APIRouter], identify: Callable[[str], Caller | None
 
     @app.middleware("http")
     async def guard(request: Request, handle: Callable[[Request], Awaitable[Response]]) -> Response:
+        if request.scope["path"] == "/alive":  # a probe has no token, and learns only that this answers
+            return Response()
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         request.state.caller = scheme == "Bearer" and await run_in_threadpool(identify, token)
         if not request.state.caller:
@@ -47,6 +50,10 @@ def create_app(routers: list[APIRouter], identify: Callable[[str], Caller | None
     @app.exception_handler(errors.StarloomError)
     def refuse(_: Request, error: errors.StarloomError) -> Response:
         return _problem(_STATUS.get(type(error), 422), type(error).__name__, str(error))
+
+    @app.exception_handler(DataError)
+    def refuse_unstorable(_: Request, error: DataError) -> Response:
+        return _problem(422, "SpecError", f"The catalog cannot hold this: {error.orig}")
 
     @app.exception_handler(RequestValidationError)
     def refuse_malformed(_: Request, error: RequestValidationError) -> Response:

@@ -12,8 +12,9 @@ from starloom.spec.gate import Gate
 from starloom.spec.lineage import Profile
 from starloom.spec.manifest import CheckpointRef
 from starloom.spec.release import Release
+from starloom.spec.resources import Resources
 from starloom.spec.snapshot import Snapshot
-from starloom.spec.work import Assignment, Compact, PredictStream, Train, TrainStream, snapshot_ids
+from starloom.spec.work import Assignment, Compact, OwnSpec, PredictStream, Train, TrainStream, snapshot_ids
 
 
 def assign(session: Session, job: Job, attempt: int) -> tuple[Assignment, list[int]]:
@@ -49,7 +50,7 @@ def assign(session: Session, job: Job, attempt: int) -> tuple[Assignment, list[i
         attempt=attempt,
         work=work,
         spec=served.spec if served and is_predictor else job.spec,
-        resources=job.resources,
+        resources=resources(session, job),
         code={} if is_predictor else job.origin.code,
         snapshots=pinned(session, job),
         folder=job.folder,
@@ -62,6 +63,16 @@ def assign(session: Session, job: Job, attempt: int) -> tuple[Assignment, list[i
         resume=list(map(ref, resume)),
     )
     return assignment, sorted(reads)
+
+
+def resources(session: Session, job: Job) -> Resources:
+    """Unless it names an image, a job that uses a model runs in the one that the model's spec names."""
+    origin = job.origin
+    if not isinstance(origin.work, OwnSpec):
+        followed = versions.by_bare_name(session, job.space, job.subject)
+        origin = followed.job if followed else job
+    image = job.resources.image or (origin.spec.resources.image if isinstance(origin.work, OwnSpec) else None)
+    return job.resources.model_copy(update={"image": image}) if image else job.resources
 
 
 def pinned(session: Session, job: Job) -> dict[str, Snapshot]:

@@ -10,8 +10,8 @@ from sqlalchemy.orm import Session
 from starloom.server import versions
 from starloom.server.tables import CheckpointRow, Job, Version, now
 from starloom.spec.api import ACTIVE_STATES, UserOwner
-from starloom.spec.job import Resources
 from starloom.spec.people import ADMIN
+from starloom.spec.resources import Resources
 from starloom.spec.work import Compact
 
 _DELTAS = {"offline": 24, "interval": 24, "stream": 300}

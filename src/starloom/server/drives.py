@@ -19,6 +19,7 @@ def put(catalog: Catalog, user: str, path: str, content: BinaryIO, size: int) ->
     # Recorded first, as due to expire, so that an upload that breaks off is swept away.
     with catalog.transaction() as session:
         store = session.scalars(select(DriveStore).order_by(DriveStore.chosen.desc()).limit(1)).one()
+        catalog.check_lasting(store, "starloom drive set-store")
         session.add(
             blob := Blob(
                 name=secrets.token_hex(16), store=store, size=size, expired=now() + timedelta(days=1)

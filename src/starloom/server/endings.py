@@ -32,14 +32,16 @@ def conclude(session: Session, job: Job, outcome: Outcome, written: int) -> None
             Lineage(session, job.space, job.subject).check_fits(job.interval)
         except ConflictError as error:
             failure = Failure(cause="input", message=str(error))
+    if attempt.eviction and failure and failure.cause in ("stopped", "crash"):
+        failure = Failure(cause="preempted", message=attempt.eviction)
     attempt.ended, attempt.failure, attempt.reads = now(), failure, []
     if job.failure:
         jobs.end(job, "cancelled")
     elif failure is None:
         assert result
         _succeed(session, job, result, row)
-    elif failure.cause == "stopped" or (failure.cause == "crash" and _crashes(job) <= job.resources.restarts):
-        job.state = "queued"
+    elif failure.is_free or (failure.is_mishap and mishaps(job) <= job.resources.restarts):
+        job.state, job.waiting_for = "queued", None
     else:
         jobs.fail(job, failure)
         if failure.cause == "check" and job.interval and job.interval.if_broken == "skip":
@@ -74,11 +76,12 @@ def _succeed(session: Session, job: Job, result: Result, row: CheckpointRow | No
             retention.expire_versions(session, job.space, job.subject, job.spec.checkpoints.keep_versions)
 
 
-def _crashes(job: Job) -> int:
-    """How often it has crashed since it last made progress."""
+def mishaps(job: Job) -> int:
+    """How often it has crashed or been evicted since it last made progress."""
     crashes = 0
     for attempt in reversed(job.attempts):
-        crashes += attempt.failure is not None and attempt.failure.cause == "crash"
-        if attempt.manifests:
+        crashes += attempt.failure is not None and attempt.failure.is_mishap
+        # Once a predictor has scored, its group's offsets are its checkpoint.
+        if attempt.manifests or (job.kind == "predict_stream" and attempt.progress and attempt.progress.done):
             break
     return crashes

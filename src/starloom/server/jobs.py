@@ -3,15 +3,16 @@
 from sqlalchemy import select
 from sqlalchemy.orm import Session, object_session
 
-from starloom.cluster.backend import Backend
 from starloom.errors import NotFoundError
 from starloom.server import datasets, streams, versions
 from starloom.server.people import Caller
 from starloom.server.tables import Airflow, Dataset, Job, now
-from starloom.spec.api import ACTIVE_STATES, AttemptView, JobState, JobView, LogPage, UserOwner
+from starloom.spec.api import ACTIVE_STATES, AttemptView, JobState, JobView, UserOwner
 from starloom.spec.work import Failure, OwnSpec
 
 WITHHELD = "may quote rows of a dataset or a drive, so it is shown only to those who may read them."
+#: The causes whose messages hold nothing that workers said.
+_WORDLESS = ("cancel", "timeout", "preempted", "eviction", "node", "memory")
 
 
 def find(session: Session, job_id: int) -> Job:
@@ -21,7 +22,8 @@ def find(session: Session, job_id: int) -> Job:
 
 
 def active(session: Session) -> list[Job]:
-    return list(session.scalars(select(Job).where(Job.state.in_(ACTIVE_STATES)).order_by(Job.id)))
+    query = select(Job).where(Job.state.in_(ACTIVE_STATES)).order_by(Job.id)
+    return list(session.scalars(query))
 
 
 def stop(job: Job, why: Failure) -> None:
@@ -52,13 +54,14 @@ def may_see_words(session: Session, caller: Caller, job: Job) -> bool:
     )
 
 
-def view(session: Session, caller: Caller, job: Job, backend: Backend) -> JobView:
+def view(session: Session, caller: Caller, job: Job) -> JobView:
     def shown(failure: Failure | None) -> Failure | None:
-        if failure is None or failure.cause in ("cancel", "timeout") or may_see_words(session, caller, job):
+        if failure is None or failure.cause in _WORDLESS or may_see_words(session, caller, job):
             return failure
         return Failure(cause=failure.cause, message=f"The reason {WITHHELD}")
 
-    has_workers = job.state in ("starting", "running")
+    last = job.attempts[-1] if job.attempts else None
+    stopping = job.has_workers and ((job.failure and job.failure.message) or (last and last.eviction))
     return JobView(
         id=job.id,
         key=job.key,
@@ -70,31 +73,28 @@ def view(session: Session, caller: Caller, job: Job, backend: Backend) -> JobVie
         owner_is_watched=not isinstance(job.owner, UserOwner)
         and bool(session.get(Airflow, job.owner.airflow)),
         state=job.state,
-        reason=f"Stopping: {job.failure.message}" if has_workers and job.failure else job.waiting_for,
+        reason=f"Stopping: {stopping}" if stopping else job.waiting_for,
         gap=job.gap,
         replaces=job.replaces,
-        workers=job.resources.workers,
+        workers=last.layout.workers if last else job.resources.workers,
+        priority=job.resources.priority,
         created=job.created,
         ended=job.ended,
         attempts=[
-            AttemptView(number=a.number, started=a.started, ended=a.ended, failure=shown(a.failure))
+            AttemptView(
+                number=a.number,
+                started=a.started,
+                ended=a.ended,
+                failure=shown(a.failure),
+                workers=a.layout.workers,
+                nodes=sorted(filter(None, a.layout.placement)),
+                image=a.layout.image,
+                transport=a.progress and a.progress.transport,
+            )
             for a in job.attempts
         ],
-        progress=backend.observe(job.attempts[-1].name).progress if has_workers else None,
+        progress=last.progress if last and job.has_workers else None,
         result=job.result,
         failure=None if job.is_active else shown(job.failure),
         model=version.label if (version := versions.made_by(session, job)) else None,
     )
-
-
-def read_log(job: Job, backend: Backend, cursor: str) -> LogPage:
-    """The next lines of all attempts in turn. A cursor is an attempt's place and an offset in its log."""
-    place, offset = map(int, cursor.split("-"))
-    if place >= len(job.attempts):
-        return LogPage(lines=[], cursor=cursor)
-    attempt = job.attempts[place]
-    lines, offset = backend.read_log(attempt.name, offset)
-    if lines or attempt.ended is None:
-        return LogPage(lines=lines, cursor=f"{place}-{offset}")
-    ending = "ended: " + attempt.failure.message.partition("\n")[0] if attempt.failure else "succeeded."
-    return LogPage(lines=[f"Attempt {attempt.number} of job {job.id} {ending}"], cursor=f"{place + 1}-0")

@@ -7,7 +7,7 @@ from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from starloom.errors import StarloomError
-from starloom.server import streams, versions
+from starloom.server import jobs, streams, versions
 from starloom.server.catalog import Catalog
 from starloom.server.lineage import Lineage
 from starloom.server.tables import Attempt, Blob, CheckpointRow, Job, Link, StoreColumns, Version, now
@@ -29,7 +29,7 @@ def expire_versions(session: Session, space: str, name: str, keep: int) -> None:
         return
     lineage = Lineage(session, space, name)
     latest = session.scalars(lineage.links().order_by(Link.end.desc()).limit(keep)).all()
-    busy = session.scalars(select(Job).where(Job.state.in_(ACTIVE_STATES))).all()
+    busy = jobs.active(session)
     # What the next interval, a rebuild, and the jobs that are still waiting would start from.
     starts = [link.end for link in latest[:1]]
     starts += [job.interval.start for job in busy if job.interval and job.subject == name]

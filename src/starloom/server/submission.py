@@ -14,7 +14,6 @@ from starloom.spec import locations
 from starloom.spec.access import Access
 from starloom.spec.api import DagOwner, JobRequest, Owner, TaskOwner, UserOwner
 from starloom.spec.gate import Gate, check_interval_spec
-from starloom.spec.job import Resources
 from starloom.spec.lineage import Interval
 from starloom.spec.people import ADMIN
 from starloom.spec.work import (
@@ -121,8 +120,7 @@ def _create(session: Session, catalog: Catalog, caller: Caller, space: str, requ
         kind=work.kind,
         subject=work.spec.name if isinstance(work, OwnSpec) else work.model.partition("@")[0],
         work=work,
-        resources=request.resources
-        or (work.spec.resources if isinstance(work, Train | TrainStream) else Resources()),
+        resources=request.resources_wanted,
         code=request.code,
     )
     if job.interval:

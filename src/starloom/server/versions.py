@@ -5,7 +5,7 @@ import time
 from datetime import datetime
 from typing import Any, Literal
 
-from sqlalchemy import Select, func, select, update
+from sqlalchemy import Select, case, func, select, update
 from sqlalchemy.orm import Session
 
 from starloom.errors import ConflictError, NotFoundError
@@ -94,7 +94,8 @@ def published(space: str, name: str) -> Select[Version]:
 def announce(session: Session, space: str, name: str | None = None) -> None:
     """Have the model's release, or all of the space's, written again for predictors."""
     # By the clock too, so that numbers go on rising after a catalog is restored from a backup.
-    number = func.max(Serving.number + 1, time.time_ns() // 1_000_000)
+    clock = time.time_ns() // 1_000_000
+    number = case((Serving.number < clock, clock), else_=Serving.number + 1)
     wanted = update(Serving).filter_by(space=space, **({"name": name} if name else {}))
     session.execute(wanted.values(number=number), execution_options={"synchronize_session": "fetch"})
 
@@ -132,6 +133,7 @@ def view(session: Session, version: Version) -> VersionView:
         job=job.id,
         parent=version.parent and version.parent.label,
         spec=job.spec,
+        image=job.attempts[-1].layout.image,
         train=work and work.samples,
         validation=work and work.validation,
         offsets=version.offsets,

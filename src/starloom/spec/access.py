@@ -40,6 +40,9 @@ IDENTITY_VARIABLES = {_HDFS_USER}.union(
     *_S3_VARIABLES.values(), *_COS_VARIABLES.values(), _KAFKA_VARIABLES.values()
 )
 
+#: After STARLOOM_, the variables that open a shared catalog.
+SERVER_SECRETS = ("DATABASE_URL", "CATALOG_KEY")
+
 #: Pass as `context=` to a dump to get the secrets themselves, and not asterisks.
 REVEAL = {"reveal": True}
 
@@ -167,7 +170,7 @@ class Credentials(Record):
 
 def environment_without_secrets() -> dict[str, str]:
     """For a process that outlives its caller, and must not lend one user's keys to the next."""
-    private = IDENTITY_VARIABLES | {"STARLOOM_TOKEN", "STARLOOM_SERVE_TOKEN"}
+    private = IDENTITY_VARIABLES | {f"STARLOOM_{name}" for name in ("TOKEN", "SERVE_TOKEN", *SERVER_SECRETS)}
     return {
         name: value
         for name, value in os.environ.items()

@@ -8,17 +8,19 @@ from pydantic import AfterValidator, Field, SecretStr
 
 from starloom.spec.access import Access, Confidential
 from starloom.spec.gate import Metrics
-from starloom.spec.job import Resources, Spec
+from starloom.spec.job import Spec
 from starloom.spec.lineage import Gap
 from starloom.spec.people import Role
+from starloom.spec.resources import Priority, Resources
 from starloom.spec.schema import Moment, Record, Section
 from starloom.spec.stream import Offsets
-from starloom.spec.work import Failure, Progress, Result, Work
+from starloom.spec.work import Failure, Progress, Result, Train, TrainStream, Work
 
 DEFAULT_SPACE = "default"
 
 JobState = Literal["queued", "starting", "running", "succeeded", "failed", "cancelled"]
-ACTIVE_STATES = ("queued", "starting", "running")
+STARTED_STATES = ("starting", "running")
+ACTIVE_STATES = ("queued", *STARTED_STATES)
 
 
 class UserOwner(Section):
@@ -81,12 +83,23 @@ class JobRequest(Section):
     access: Access = Access()
     deadline: Moment | None = None
 
+    @property
+    def resources_wanted(self) -> Resources:
+        return self.resources or (
+            self.work.spec.resources if isinstance(self.work, Train | TrainStream) else Resources()
+        )
+
 
 class AttemptView(Record):
     number: int
     started: datetime
     ended: datetime | None
     failure: Failure | None
+    workers: int
+    #: Empty if Kueue placed it.
+    nodes: list[str]
+    image: str | None
+    transport: str | None
 
 
 class JobView(Record):
@@ -108,7 +121,9 @@ class JobView(Record):
     gap: Gap | None = None
     #: Of a stream job: the one that it took over from.
     replaces: int | None = None
+    #: Of its latest attempt or, before that, the most that it asks for.
     workers: int
+    priority: Priority
     created: datetime
     ended: datetime | None
     attempts: list[AttemptView]
@@ -147,6 +162,8 @@ class VersionView(Record):
     job: int
     parent: str | None
     spec: Spec
+    #: That it was trained in, on Kubernetes.
+    image: str | None
     #: Snapshot ids of what it was trained and validated on.
     train: str | None
     validation: str | None
@@ -208,6 +225,37 @@ class SpaceView(Record):
     name: str
     store: str
     members: dict[str, Role]
+    quotas: dict[str, int]
+
+
+class NodeView(Record):
+    name: str
+    switch: str
+    #: Its GPUs' type or, if it has none, what else it is counted in.
+    kind: str
+    capacity: float
+    #: Held by high jobs, by low ones, and by pods that are not Starloom's.
+    high: float
+    low: float
+    others: float
+    #: Why it takes no jobs.
+    closed: str | None
+
+
+class UsageView(Record):
+    space: str
+    kind: str
+    #: None where no space has a quota of this kind.
+    quota: int | None
+    high: float
+    low: float
+    waiting: float
+
+
+class ClusterView(Record):
+    nodes: list[NodeView]
+    #: Of the caller's spaces.
+    usage: list[UsageView]
 
 
 class AirflowLogin(Confidential):

@@ -62,8 +62,14 @@ class AttemptFolder:
     def pulse_of(self, rank: int) -> Path:
         return self.path / f"pulse-{rank}"
 
+    def last_pulse_of(self, rank: int) -> float:
+        return path.stat().st_mtime if (path := self.pulse_of(rank)).exists() else 0.0
+
     def outcome_of(self, rank: int) -> Path:
         return self.path / f"outcome-{rank}.json"
 
     def stack_of(self, rank: int) -> Path:
         return self.path / f"stack-{rank}"
+
+    def nccl_log_of(self, rank: int) -> Path:
+        return self.path / f"nccl-{rank}.log"

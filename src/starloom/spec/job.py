@@ -9,6 +9,7 @@ from starloom.errors import SpecError
 from starloom.spec.data import Data
 from starloom.spec.features import Dimension, Features, IdFeature
 from starloom.spec.lineage import Checks
+from starloom.spec.resources import Resources
 from starloom.spec.schema import Bytes, Name, Seconds, Section, suggest
 from starloom.spec.stream import Stream
 
@@ -94,14 +95,6 @@ class Checkpoints(Section):
     keep: int = Field(default=3, ge=2)
     keep_versions: int = Field(default=48, ge=2)
     compact_after: int | None = Field(default=None, ge=1, le=10_000)
-
-
-class Resources(Section):
-    workers: int = Field(default=1, ge=1, le=1024)
-    threads: int | None = Field(default=None, ge=1, le=1024)
-    shared_memory: bool = True
-    restarts: int = Field(default=5, ge=0)
-    stall_timeout: Seconds = 600.0
 
 
 class Spec(Section):

@@ -6,10 +6,11 @@ from pydantic import Field, model_validator
 
 from starloom.spec.data import Format
 from starloom.spec.gate import Metrics
-from starloom.spec.job import Resources, Spec
+from starloom.spec.job import Spec
 from starloom.spec.lineage import Interval, Profile
 from starloom.spec.manifest import CheckpointRef
 from starloom.spec.release import Release
+from starloom.spec.resources import Resources
 from starloom.spec.schema import Moment, Record, Section
 from starloom.spec.snapshot import Snapshot
 from starloom.spec.stream import OffsetRange, Offsets, Stream, Subscription, Topic
@@ -203,6 +204,8 @@ class Progress(Record):
     model: str | None = None
     #: Why Kafka cannot be asked, if it cannot.
     trouble: str | None = None
+    #: What the workers exchange through, if there are several.
+    transport: str | None = None
 
 
 class Result(Record):
@@ -226,24 +229,43 @@ class Result(Record):
     offsets: Offsets | None = None
 
 
+Cause = Literal[
+    "input",  # the spec, the data or a stored version is wrong, or the loss diverged
+    "check",  # a partition is too unlike recent ones
+    "error",  # an unexpected exception, often in the user's own model
+    "stall",  # no worker made progress
+    "crash",  # a worker was killed, or a store stopped answering
+    "stopped",  # the workers were asked to leave, and did
+    "timeout",  # the job's deadline passed
+    "cancel",  # a user cancelled the job, or its owner is gone
+    "preempted",  # the planner or Kueue had it leave, or its place was taken
+    "eviction",  # Kubernetes evicted a pod
+    "node",  # a pod's node was lost
+    "memory",  # a pod went over its limit
+    "image",  # a pod's image cannot be pulled or run
+]
+
+
 class Failure(Record):
     """Why an attempt or a job ended without a result."""
 
-    #: input:   the spec, the data or a stored version is wrong, or the loss diverged
-    #: check:   a partition is too unlike recent ones
-    #: error:   an unexpected exception, often in the user's own model
-    #: stall:   no worker made progress
-    #: crash:   a worker was killed, or a store stopped answering
-    #: stopped: the workers were asked to leave, and did
-    #: timeout: the job's deadline passed
-    #: cancel:  a user cancelled the job, or its owner is gone
-    cause: Literal["input", "check", "error", "stall", "crash", "stopped", "timeout", "cancel"]
+    cause: Cause
     message: str
 
     @property
     def is_transient(self) -> bool:
         """Whether the same job might succeed if it went on from its last checkpoint."""
-        return self.cause in ("stall", "crash", "stopped", "timeout")
+        return self.cause in ("stall", "timeout") or self.is_free or self.is_mishap
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the job queues again, however often this happens."""
+        return self.cause in ("stopped", "preempted", "node")
+
+    @property
+    def is_mishap(self) -> bool:
+        """Whether it queues again at the cost of a restart. A job can bring an eviction on itself."""
+        return self.cause in ("crash", "eviction")
 
 
 class Outcome(Record):
@@ -251,3 +273,12 @@ class Outcome(Record):
 
     result: Result | None = None
     failure: Failure | None = None
+
+
+class Ending(Record):
+    """How one worker ended, or why a launcher ended its workers."""
+
+    outcome: Outcome
+    at: float
+    #: The worker died without a word.
+    is_silent: bool = False

@@ -2,16 +2,16 @@
 
 import json
 import os
-import socket
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Protocol
 
 import numpy as np
 
 from starloom.errors import StarloomError, UnavailableError
 from starloom.jit import Array
+from starloom.training.seat import Seat
 from starloom.training.shared_memory import SharedMemory
 
 #: What one worker sends to another. Its arrays may differ in length from worker to worker, but not
@@ -33,6 +33,8 @@ class Communicator:
 
     def __init__(self, rank: int = 0, size: int = 1, transport: Transport | None = None) -> None:
         self.rank, self.size, self._transport = rank, size, transport
+        #: What the workers exchange through, in words.
+        self.medium = transport and ("Gloo" if isinstance(transport, _Horovod) else "shared memory")
 
     def exchange(
         self, parcels: Sequence[Parcel], sums: Sequence[Array] = ()
@@ -60,10 +62,9 @@ class Communicator:
         )
 
     def describe(self) -> str:
-        if self._transport is None:
-            return "one worker"
-        through = "Gloo" if isinstance(self._transport, _Horovod) else "shared memory"
-        return f"{self.size} Horovod workers, exchanging through {through}"
+        return (
+            f"{self.size} Horovod workers, exchanging through {self.medium}" if self.medium else "one worker"
+        )
 
     def sum(self, array: Array) -> Array:
         return self.exchange([()] * self.size, [array])[1][0]
@@ -133,25 +134,25 @@ class _Horovod:
 
 
 @contextmanager
-def connect(
-    rank: int, size: int, rendezvous: socket.socket, *, shared_memory: bool
-) -> Iterator[Communicator]:
-    """Join the other workers on this machine. They meet at `rendezvous`, which rank 0 answers."""
+def connect(seat: Seat, *, shared_memory: bool) -> Iterator[Communicator]:
+    """Join the other workers. Shared memory is for those that are all on one machine."""
+    rank, size = seat.rank, seat.size
     if size == 1:
         yield Communicator()
         return
-    host, port = rendezvous.getsockname()
+    horovod, shared_memory = _Horovod(), shared_memory and seat.is_all_here
+    host, port = seat.reach()
     os.environ.update(
-        HOROVOD_HOSTNAME=host,
+        HOROVOD_HOSTNAME=f"pod-{rank // seat.local_size}",
         HOROVOD_RANK=str(rank),
         HOROVOD_SIZE=str(size),
-        HOROVOD_LOCAL_RANK=str(rank),
-        HOROVOD_LOCAL_SIZE=str(size),
-        HOROVOD_CROSS_RANK="0",
-        HOROVOD_CROSS_SIZE="1",
+        HOROVOD_LOCAL_RANK=str(seat.local_rank),
+        HOROVOD_LOCAL_SIZE=str(seat.local_size),
+        HOROVOD_CROSS_RANK=str(rank // seat.local_size),
+        HOROVOD_CROSS_SIZE=str(size // seat.local_size),
         HOROVOD_CONTROLLER="gloo",
         HOROVOD_CPU_OPERATIONS="gloo",
-        HOROVOD_GLOO_IFACE="lo",
+        HOROVOD_GLOO_IFACE="lo" if seat.is_all_here else "eth0",
         HOROVOD_GLOO_RENDEZVOUS_ADDR=host,
         HOROVOD_GLOO_RENDEZVOUS_PORT=str(port),
         # The launcher notices stalls and deaths, and can say more about them than Horovod can.
@@ -160,9 +161,8 @@ def connect(
         # Horovod's background thread wakes this often, in milliseconds, even with nothing to do.
         HOROVOD_CYCLE_TIME="50" if shared_memory else "1",
     )
-    horovod = _Horovod()
     team = Communicator(rank, size, horovod)
-    with _hosting(rendezvous, rank):
+    with _hosting(seat):
         horovod.api.init()
         if shared_memory:
             mailboxes = SharedMemory(rank, size)
@@ -176,17 +176,17 @@ def connect(
 
 
 @contextmanager
-def _hosting(listener: socket.socket, rank: int) -> Iterator[None]:
+def _hosting(seat: Seat) -> Iterator[None]:
     """Horovod's rendezvous server cannot ask for a token, so it lives only until all have met."""
-    with listener:
-        if rank:
+    with seat.listener or nullcontext():
+        if seat.rank:
             yield
             return
         from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
         with RendezvousHTTPServer(("127.0.0.1", 0), RendezvousHandler, 0) as server:
             server.socket.close()
-            server.socket = listener
+            server.socket = seat.listener
             threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
             yield
             server.shutdown()

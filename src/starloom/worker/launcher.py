@@ -1,9 +1,10 @@
-"""Runs one attempt's workers on this machine, and records how it ended.
+"""Runs those of an attempt's workers that are on this machine or in this pod, and sees how they end.
 
 The launcher does not need the server, so training outlives it.
 """
 
 import ctypes
+import math
 import multiprocessing
 import os
 import re
@@ -13,18 +14,23 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from itertools import filterfalse
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import IO
 
+from starloom.cluster.blame import STOPPED, describe_exit, judge
 from starloom.cluster.environment import job_settings, process_settings
 from starloom.home import write_private
 from starloom.spec import code
 from starloom.spec.access import Credentials
 from starloom.spec.attempt_folder import AttemptFolder
-from starloom.spec.work import STOP_GRACE_SECONDS, Assignment, Failure, Outcome
+from starloom.spec.pods import RENDEZVOUS_PORT
+from starloom.spec.work import STOP_GRACE_SECONDS, Assignment, Ending, Failure, Outcome
+from starloom.training.seat import Seat
 
 #: Importing TensorFlow on a busy machine is slow, and is not a stall.
 _STARTUP_SECONDS = 300.0
@@ -40,52 +46,79 @@ _NOISE = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class Outside:
+    """What a launcher has to do with the attempt's other pods, and with the server. By default, nothing."""
+
+    pods: int = 1
+    index: int = 0
+    #: Of the first pod.
+    host: str = ""
+    stop_timeout: float = STOP_GRACE_SECONDS
+    #: Called once the workers are forked, because a fork takes no other thread along.
+    on_started: Callable[[], None] = lambda: None
+    on_line: Callable[[str], None] = lambda _: None
+    #: For how long no worker in another pod has got anything done.
+    quiet_for: Callable[[], float] = lambda: math.inf
+
+
 class Launcher:
-    def __init__(self, folder: AttemptFolder, lock: int | None, compiled: Path | None) -> None:
+    def __init__(
+        self,
+        folder: AttemptFolder,
+        outside: Outside | None = None,
+        *,
+        lock: int | None = None,
+        compiled: Path | None = None,
+    ) -> None:
         """The log is this process's own output. `lock` is a descriptor that workers must not hold."""
-        self._folder, self._lock, self._compiled = folder, lock, compiled
+        self._folder, self._outside, self._lock, self._compiled = folder, outside or Outside(), lock, compiled
         self._assignment = Assignment.model_validate_json(folder.assignment.read_bytes())
         self._secrets = list(folder.read_credentials().secrets())
-        self._workers: list[multiprocessing.context.ForkProcess] = []
+        self._workers: dict[int, multiprocessing.context.ForkProcess] = {}
         self._relays: list[threading.Thread] = []
         self._log_lock = threading.Lock()
 
-    def run(self) -> Outcome:
+    def run(self) -> list[Ending]:
+        signal.signal(signal.SIGTERM, lambda *_: self._folder.stop.touch())
         try:
             self._start()
-            signal.signal(signal.SIGTERM, lambda *_: self._folder.stop.touch())
-            outcome = self._watch()
+            endings = self._watch()
         finally:
-            for worker in self._workers:
+            for worker in self._workers.values():
                 worker.kill()
                 worker.join()
             self._folder.credentials.unlink()
         for relay in self._relays:
             relay.join(timeout=2)
-        if failure := outcome.failure:
-            outcome = Outcome(failure=Failure(cause=failure.cause, message=self._clean(failure.message)))
-        write_private(self._folder.outcome, outcome.model_dump_json())
-        return outcome
+        return endings
 
     def _start(self) -> None:
         """Workers are forked, and so have all that this process has imported."""
         code.unpack(self._assignment.code, self._folder.code)
         os.environ.update(job_settings(self._assignment.resources, self._compiled))
-        with socket.create_server(("127.0.0.1", 0), backlog=1024) as rendezvous:
-            for rank in range(self._assignment.resources.workers):
+        outside, size = self._outside, self._assignment.resources.workers
+        local_size = size // outside.pods
+        place = ("127.0.0.1", 0) if outside.pods == 1 else ("", RENDEZVOUS_PORT)
+        with nullcontext() if outside.index else socket.create_server(place, backlog=1024) as listener:
+            address = (
+                listener.getsockname() if listener and outside.pods == 1 else (outside.host, RENDEZVOUS_PORT)
+            )
+            for rank in range(outside.index * local_size, (outside.index + 1) * local_size):
                 reading, writing = os.pipe()
-                arguments = rank, rendezvous, writing, os.getpid()
-                self._workers.append(
-                    multiprocessing.get_context("fork").Process(target=self._work, args=arguments)
-                )
-                self._workers[-1].start()
+                arguments = Seat(rank, size, local_size, address, listener), writing, os.getpid()
+                worker = multiprocessing.get_context("fork").Process(target=self._work, args=arguments)
+                worker.start()
+                self._workers[rank] = worker
                 os.close(writing)
                 output = open(reading, errors="replace")  # noqa: SIM115
                 self._relays.append(threading.Thread(target=self._relay, args=(rank, output), daemon=True))
         for relay in self._relays:  # only now, because a fork takes no other thread along
             relay.start()
+        outside.on_started()
 
-    def _work(self, rank: int, rendezvous: socket.socket, output: int, launcher: int) -> None:
+    def _work(self, seat: Seat, output: int, launcher: int) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != launcher:
             return
@@ -97,13 +130,14 @@ class Launcher:
 
         from starloom.worker.rank import run
 
-        run(self._folder, rank, rendezvous)
+        run(self._folder, seat)
 
     def _relay(self, rank: int, output: IO[str]) -> None:
         for line in filterfalse(_NOISE.search, output):
             # A full disk must not block the worker on its pipe.
             with self._log_lock, suppress(OSError):
-                print(f"[{rank}] {self._clean(line.rstrip())}", flush=True)
+                self._outside.on_line(marked := f"[{rank}] {self._clean(line.rstrip())}")
+                print(marked, flush=True)
 
     def _clean(self, text: str) -> str:
         """Without secrets, or the terminal codes that Keras puts in its messages."""
@@ -113,75 +147,61 @@ class Launcher:
             text = text.replace(secret, "***")
         return text
 
-    def _watch(self) -> Outcome:
-        stop_by = None
+    def _watch(self) -> list[Ending]:
+        stop_by, workers = None, self._workers.values()
         pulses, heard = None, time.monotonic()
-        while not any(codes := [worker.exitcode for worker in self._workers]):
-            if None not in codes:
-                return self._judge(asked_to_stop=False)
+        while not any(codes := [worker.exitcode for worker in workers]) and None in codes:
             now = time.monotonic()
             if stop_by is None and self._folder.stop.exists():
-                stop_by = now + STOP_GRACE_SECONDS
+                stop_by = now + self._outside.stop_timeout
                 self._signal(signal.SIGTERM)
             if stop_by and now > stop_by:
                 break
-            if (latest := self._pulses()) != pulses:
+            if (latest := [self._folder.last_pulse_of(rank) for rank in self._workers]) != pulses:
                 pulses, heard = latest, now
             patience = max(self._assignment.resources.stall_timeout, 0 if all(latest) else _STARTUP_SECONDS)
             if now - heard > patience:
-                return self._report_stall(patience)
-            running = [w.sentinel for w, code in zip(self._workers, codes, strict=True) if code is None]
-            wait(running, _POLL_SECONDS)
-        for worker in self._workers:
-            worker.join(_SETTLE_SECONDS / len(self._workers))
-        return self._judge(asked_to_stop=stop_by is not None)
-
-    def _pulses(self) -> list[int]:
-        paths = map(self._folder.pulse_of, range(len(self._workers)))
-        return [path.stat().st_mtime_ns if path.exists() else 0 for path in paths]
+                if (quiet := self._outside.quiet_for()) >= patience:
+                    return [self._ending(self._report_stall(patience))]
+                heard = now - quiet
+            wait([w.sentinel for w, code in zip(workers, codes, strict=True) if code is None], _POLL_SECONDS)
+        for worker in workers:
+            worker.join(_SETTLE_SECONDS / len(workers))
+        return [*filter(None, map(self._ending_of, self._workers)), *[self._ending(STOPPED)] * bool(stop_by)]
 
     def _signal(self, number: int) -> None:
-        for worker in self._workers:
+        for worker in self._workers.values():
             if worker.pid and worker.exitcode is None:
                 os.kill(worker.pid, number)
 
-    def _judge(self, *, asked_to_stop: bool) -> Outcome:
-        """Name the cause, which is not that the other workers lost a peer."""
-        paths = [self._folder.outcome_of(rank) for rank in range(len(self._workers))]
-        written = sorted(filter(Path.exists, paths), key=lambda path: path.stat().st_mtime_ns)
-        outcomes = {path: Outcome.model_validate_json(path.read_bytes()) for path in written}
-        if (first := outcomes.get(paths[0])) and first.result:
-            return first
-        failures = [outcome.failure for outcome in outcomes.values() if outcome.failure]
-        causes = [failure for failure in failures if failure.cause not in ("crash", "error")]
-        if asked_to_stop:
-            causes.append(Failure(cause="stopped", message="Stopped on request."))
-        for rank, (worker, path) in enumerate(zip(self._workers, paths, strict=True)):
-            if worker.exitcode is not None and path not in outcomes:
-                causes.append(
-                    Failure(cause="crash", message=f"Worker {rank} {_describe_exit(worker.exitcode)}.")
-                )
-        # Losing a peer, above all while they meet, can raise anything. A real error comes again.
-        return Outcome(failure=[*causes, *sorted(failures, key=lambda failure: failure.cause == "crash")][0])
+    def _ending_of(self, rank: int) -> Ending | None:
+        """None if it still runs, or has done its part. Rank 0 has the result."""
+        code, path = self._workers[rank].exitcode, self._folder.outcome_of(rank)
+        if path.exists():
+            outcome, at = Outcome.model_validate_json(path.read_bytes()), path.stat().st_mtime
+            if outcome.failure:
+                return self._ending(outcome.failure, at)
+            return None if rank else Ending(outcome=outcome, at=at)
+        if code is None:
+            return None
+        killed = Failure(cause="crash", message=f"Worker {rank} {describe_exit(code)}.")
+        return Ending(outcome=Outcome(failure=killed), at=time.time(), is_silent=True)
 
-    def _report_stall(self, seconds: float) -> Outcome:
+    def _ending(self, failure: Failure, at: float | None = None) -> Ending:
+        failure = Failure(cause=failure.cause, message=self._clean(failure.message))
+        return Ending(outcome=Outcome(failure=failure), at=at or time.time())
+
+    def _report_stall(self, seconds: float) -> Failure:
         # A frozen process writes its stack only when it runs again.
         self._signal(signal.SIGUSR1)
         self._signal(signal.SIGCONT)
         time.sleep(1)
         message = f"No worker made progress for {seconds:g} s (resources.stall_timeout)."
-        for rank in range(len(self._workers)):
+        for rank in self._workers:
             path = self._folder.stack_of(rank)
             stack = path.read_text(errors="replace") if path.exists() else ""
             message += f"\n\nWorker {rank}:\n{stack.strip() or 'It did not answer.'}"
-        return Outcome(failure=Failure(cause="stall", message=message))
-
-
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
-    return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
+        return Failure(cause="stall", message=message)
 
 
 def run_here(assignment: Assignment, credentials: Credentials, scratch: Path, log: IO[str]) -> Outcome:
@@ -205,14 +225,15 @@ def run_here(assignment: Assignment, credentials: Credentials, scratch: Path, lo
             folder.credentials.unlink(missing_ok=True)
     if launcher.returncode:
         return Outcome(
-            failure=Failure(cause="crash", message=f"The launcher {_describe_exit(launcher.returncode)}.")
+            failure=Failure(cause="crash", message=f"The launcher {describe_exit(launcher.returncode)}.")
         )
     return Outcome.model_validate_json(folder.outcome.read_bytes())
 
 
 def launch(folder: AttemptFolder, lock: int | None = None, compiled: Path | None = None) -> None:
     write_private(folder.pid, str(os.getpid()))
-    Launcher(folder, lock, compiled).run()
+    endings = Launcher(folder, lock=lock, compiled=compiled).run()
+    write_private(folder.outcome, judge(endings).model_dump_json())
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ it has no GPU. Each worker is a copy of it that is used once. All that workers l
 the programs that XLA compiled, which it finds again only for the very same graph.
 """
 
-import gc
 import os
 import secrets
 import shutil
@@ -13,31 +12,11 @@ import signal
 import socket
 import sys
 import traceback
-from importlib import import_module
 from pathlib import Path
 
 from starloom.spec.attempt_folder import AttemptFolder
 from starloom.worker import launcher
-
-#: The libraries that bring their own libcurl or OpenSSL come before TensorFlow, which exports its own.
-_MODULES = (
-    *("starloom.worker.rank", "starloom.storage.s3", "starloom.storage.hdfs", "safetensors.numpy"),
-    *("starloom.worker.training", "starloom.feed.prediction", "starloom.feed.streaming"),
-)
-
-
-def _warm_up() -> None:
-    gc.disable()
-    try:
-        for module in _MODULES:
-            import_module(module)
-        import_module("starloom.feed.rehearsal").rehearse()
-        import_module("starloom.training.communicator").preload()
-    except Exception:
-        # A worker that needs what failed here fails too, where its user sees why.
-        traceback.print_exc()
-    gc.freeze()
-    gc.enable()
+from starloom.worker.warming import warm_up
 
 
 def main() -> None:
@@ -45,7 +24,7 @@ def main() -> None:
     # Only within one pool's life are the processor, the libraries and their settings known to be the same.
     shutil.rmtree(compiled := root / "compiled", ignore_errors=True)
     compiled /= secrets.token_hex(4)
-    _warm_up()
+    warm_up()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that ended launchers need no waiting for
     while (request := socket.recv_fds(requests, 4096, 2))[0]:
         name, (lock, log), *_ = request

@@ -3,7 +3,6 @@
 import faulthandler
 import os
 import signal
-import socket
 import sys
 import threading
 import traceback
@@ -13,8 +12,10 @@ from starloom.errors import BrokenError, StarloomError, StoppedError, Unavailabl
 from starloom.home import write_private
 from starloom.spec.attempt_folder import AttemptFolder
 from starloom.spec.work import Assignment, Failure, Outcome, Progress
+from starloom.training import gpu
 from starloom.training.communicator import connect
 from starloom.training.reporter import Reporter, log_to
+from starloom.training.seat import Seat
 from starloom.worker.jobs import run_job
 
 _CAUSES: dict[type, Literal["stopped", "crash", "check"]] = {
@@ -24,12 +25,13 @@ _CAUSES: dict[type, Literal["stopped", "crash", "check"]] = {
 }
 
 
-def run(folder: AttemptFolder, rank: int, rendezvous: socket.socket) -> None:
+def run(folder: AttemptFolder, seat: Seat) -> None:
+    rank = seat.rank
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, folder.stack_of(rank).open("w"))
     log_to(sys.stdout)
     try:
-        outcome = _work(folder, rank, rendezvous)
+        outcome = _work(folder, seat)
     except Exception as error:
         outcome = Outcome(failure=_explain(error, rank))
     write_private(folder.outcome_of(rank), outcome.model_dump_json())
@@ -37,20 +39,32 @@ def run(folder: AttemptFolder, rank: int, rendezvous: socket.socket) -> None:
     os._exit(1 if outcome.failure else 0)
 
 
-def _work(folder: AttemptFolder, rank: int, rendezvous: socket.socket) -> Outcome:
+def _work(folder: AttemptFolder, seat: Seat) -> Outcome:
     assignment = Assignment.model_validate_json(folder.assignment.read_bytes())
     sys.path.insert(0, str(folder.code))
     sending = threading.Lock()
 
     def send(progress: Progress) -> None:
         with sending:
-            folder.pulse_of(rank).touch()
-            if rank == 0:
+            folder.pulse_of(seat.rank).touch()
+            if seat.rank == 0:
                 write_private(folder.progress, progress.model_dump_json())
 
     resources = assignment.resources
-    with connect(rank, resources.workers, rendezvous, shared_memory=resources.shared_memory) as team:
-        return Outcome(result=run_job(assignment, folder.read_credentials, team, Reporter(rank, send)))
+    nccl_log = folder.nccl_log_of(seat.rank)
+    if resources.gpu:
+        gpu.take_gpu(seat.local_rank, nccl_log)
+    with connect(seat, shared_memory=resources.shared_memory and not resources.gpu) as team:
+        if resources.gpu and team.size > 1:
+            # By now they have exchanged, for which NCCL opened its channels.
+            own = gpu.transports_in(nccl_log.read_text(errors="replace") if nccl_log.exists() else "")
+            found = (transport for each in team.gather(sorted(own)) for transport in each)
+            team.medium = gpu.judge_transport(
+                found, is_one_pod=seat.is_all_here, is_gdr_required=resources.gdr == "required"
+            )
+        reporter = Reporter(seat.rank, send)
+        reporter.notes["transport"] = team.medium
+        return Outcome(result=run_job(assignment, folder.read_credentials, team, reporter))
 
 
 def _explain(error: Exception, rank: int) -> Failure:

@@ -7,30 +7,28 @@ from fastapi import APIRouter, Path, Query
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from starloom.cluster.backend import Backend
 from starloom.errors import ForbiddenError, NotFoundError
-from starloom.server import assignments, jobs, snapshots, submission
+from starloom.server import assignments, jobs, logs, snapshots
 from starloom.server.catalog import Catalog
 from starloom.server.people import Caller
 from starloom.server.routes.parameters import Limit, Who
+from starloom.server.scheduling import Scheduler
 from starloom.server.tables import Job, now
 from starloom.spec import api
 from starloom.spec.people import Role
 from starloom.spec.work import Assignment, Failure, snapshot_ids
 
-JobId = Annotated[int, Path(ge=0, lt=2**63)]
+JobId = Annotated[int, Path(ge=0, lt=2**31)]
 
 
-def routes(catalog: Catalog, backend: Backend, wake: Callable[[], None]) -> APIRouter:
+def routes(catalog: Catalog, scheduler: Scheduler, wake: Callable[[], None]) -> APIRouter:
     router = APIRouter(prefix="/jobs")
 
     @router.post("")
     def submit(caller: Who, request: api.JobRequest, space: str | None = None) -> api.JobView:
         space = caller.enter(space, "member")
         with catalog.transaction(then=wake) as session:
-            return jobs.view(
-                session, caller, submission.submit(session, catalog, caller, space, request), backend
-            )
+            return jobs.view(session, caller, scheduler.submit(session, catalog, caller, space, request))
 
     @router.get("")
     def list_jobs(
@@ -42,12 +40,12 @@ def routes(catalog: Catalog, backend: Backend, wake: Callable[[], None]) -> APIR
         )
         with catalog.transaction() as session:
             found = session.scalars(query.where(Job.state.in_(api.ACTIVE_STATES)) if active else query)
-            return [jobs.view(session, caller, job, backend) for job in found]
+            return [jobs.view(session, caller, job) for job in found]
 
     @router.get("/{job_id}")
     def show(caller: Who, job_id: JobId) -> api.JobView:
         with catalog.transaction() as session:
-            return jobs.view(session, caller, _find(session, caller, job_id, "viewer"), backend)
+            return jobs.view(session, caller, _find(session, caller, job_id, "viewer"))
 
     @router.get("/{job_id}/log")
     def log(
@@ -57,7 +55,7 @@ def routes(catalog: Catalog, backend: Backend, wake: Callable[[], None]) -> APIR
             job = _find(session, caller, job_id, "viewer")
             if not jobs.may_see_words(session, caller, job):
                 raise ForbiddenError(f"The log of job {job_id} {jobs.WITHHELD}")
-            return jobs.read_log(job, backend, cursor)
+            return logs.read(session, job, cursor)
 
     @router.get("/{job_id}/assignment")
     def assignment(caller: Who, job_id: JobId) -> Assignment:
@@ -70,10 +68,10 @@ def routes(catalog: Catalog, backend: Backend, wake: Callable[[], None]) -> APIR
 
     @router.post("/{job_id}/cancel")
     def cancel(caller: Who, job_id: JobId) -> api.JobView:
-        with catalog.transaction() as session:
+        with catalog.transaction(then=wake) as session:
             job = _find_own(session, caller, job_id)
             jobs.stop(job, Failure(cause="cancel", message=f"The user {caller.name} cancelled it."))
-            return jobs.view(session, caller, job, backend)
+            return jobs.view(session, caller, job)
 
     @router.post("/{job_id}/release")
     def release(caller: Who, job_id: JobId) -> None:
@@ -87,7 +85,7 @@ def routes(catalog: Catalog, backend: Backend, wake: Callable[[], None]) -> APIR
         with catalog.transaction() as session:
             job = _find_own(session, caller, job_id)
             job.owner, job.released = api.UserOwner(name=job.user), None
-            return jobs.view(session, caller, job, backend)
+            return jobs.view(session, caller, job)
 
     @router.post("/{job_id}/claim")
     def claim(caller: Who, job_id: JobId) -> api.JobView:
@@ -95,7 +93,7 @@ def routes(catalog: Catalog, backend: Backend, wake: Callable[[], None]) -> APIR
         with catalog.transaction() as session:
             job = _find_own(session, caller, job_id)
             job.released = None
-            return jobs.view(session, caller, job, backend)
+            return jobs.view(session, caller, job)
 
     return router
 

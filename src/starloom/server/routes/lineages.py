@@ -6,7 +6,6 @@ from datetime import datetime
 
 from fastapi import APIRouter
 
-from starloom.cluster.backend import Backend
 from starloom.errors import NotFoundError
 from starloom.server import jobs, submission, versions
 from starloom.server.catalog import Catalog
@@ -20,7 +19,7 @@ from starloom.spec.people import Role
 from starloom.spec.schema import Name
 
 
-def routes(catalog: Catalog, backend: Backend, wake: Callable[[], None]) -> APIRouter:
+def routes(catalog: Catalog, wake: Callable[[], None]) -> APIRouter:
     router = APIRouter(prefix="/models/{name}/lineage")
 
     @contextmanager
@@ -71,6 +70,6 @@ def routes(catalog: Catalog, backend: Backend, wake: Callable[[], None]) -> APIR
     ) -> list[api.JobView]:
         with opened(caller, space, name, "member") as lineage:
             found = submission.rebuild(lineage.session, catalog, caller, lineage, request.access)
-            return [jobs.view(lineage.session, caller, job, backend) for job in found]
+            return [jobs.view(lineage.session, caller, job) for job in found]
 
     return router

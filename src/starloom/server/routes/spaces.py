@@ -2,7 +2,7 @@
 
 import httpx
 from fastapi import APIRouter
-from sqlalchemy import select
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from starloom import __version__
@@ -12,9 +12,10 @@ from starloom.server.catalog import Catalog
 from starloom.server.owners import AirflowApi
 from starloom.server.people import find_user
 from starloom.server.routes.parameters import Who
-from starloom.server.tables import Airflow, Member, Space, StoreRow
+from starloom.server.tables import Airflow, Member, Quota, Space, StoreRow
 from starloom.spec import api
 from starloom.spec.people import RoleRequest
+from starloom.spec.resources import QuotaRequest
 from starloom.spec.schema import Name
 
 
@@ -57,6 +58,17 @@ def routes(catalog: Catalog) -> APIRouter:
                 caller.record(session, "remove member", f"{user} from {name}")
             return _view(session, name)
 
+    @router.put("/spaces/{name}/quotas/{kind}")
+    def set_quota(caller: Who, name: str, kind: Name, request: QuotaRequest) -> api.SpaceView:
+        caller.require_admin()
+        caller.enter(name, "owner")
+        with catalog.transaction() as session:
+            session.execute(delete(Quota).filter_by(space=name, kind=kind))
+            if request.amount is not None:
+                session.add(Quota(space=name, kind=kind, amount=request.amount))
+            caller.record(session, "set quota", f"{kind} is {request.amount} for {name}")
+            return _view(session, name)
+
     @router.put("/store")
     def set_store(caller: Who, request: api.StoreRequest, space: str | None = None) -> api.SpaceView:
         """The space's new jobs write there. Older versions stay where they are."""
@@ -84,4 +96,7 @@ def _view(session: Session, name: str) -> api.SpaceView:
     members = {
         member.user: member.role for member in session.scalars(select(Member).where(Member.space == name))
     }
-    return api.SpaceView(name=name, store=session.get_one(Space, name).store.url, members=members)
+    quotas = {quota.kind: quota.amount for quota in session.scalars(select(Quota).filter_by(space=name))}
+    return api.SpaceView(
+        name=name, store=session.get_one(Space, name).store.url, members=members, quotas=quotas
+    )

@@ -4,17 +4,18 @@ import secrets
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from sqlalchemy import JSON, ForeignKey, false
+from sqlalchemy import JSON, BigInteger, ForeignKey, false
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from starloom.server.tables.base import Base, StoreColumns, document, now
 from starloom.spec import locations
-from starloom.spec.api import ACTIVE_STATES, JobState, Owner
-from starloom.spec.job import Resources, Spec
+from starloom.spec.api import ACTIVE_STATES, STARTED_STATES, JobState, Owner
+from starloom.spec.job import Spec
 from starloom.spec.lineage import Gap, Interval
 from starloom.spec.people import ADMIN
+from starloom.spec.resources import Layout, Resources
 from starloom.spec.snapshot import Snapshot
-from starloom.spec.work import Failure, OwnSpec, Result, Train, Work
+from starloom.spec.work import Failure, OwnSpec, Progress, Result, Train, Work
 
 if TYPE_CHECKING:
     from starloom.server.tables.models import Version
@@ -30,6 +31,14 @@ class Space(Base):
     name: Mapped[str] = mapped_column(primary_key=True)
     store_id: Mapped[int] = mapped_column(ForeignKey("stores.id"))
     store: Mapped[StoreRow] = relationship()
+
+
+class Quota(Base):
+    __tablename__ = "quotas"
+    space: Mapped[str] = mapped_column(ForeignKey("spaces.name"), primary_key=True)
+    #: A GPU type, "cpu" or "slot".
+    kind: Mapped[str] = mapped_column(primary_key=True)
+    amount: Mapped[int]
 
 
 class SnapshotRow(Base):
@@ -103,6 +112,10 @@ class Job(Base):
         return self.state in ACTIVE_STATES
 
     @property
+    def has_workers(self) -> bool:
+        return self.state in STARTED_STATES
+
+    @property
     def origin(self) -> "Job":
         """The job whose spec and code this one runs."""
         return self if isinstance(self.work, OwnSpec) or self.base is None else self.base.job
@@ -133,9 +146,27 @@ class Attempt(Base):
     manifests: Mapped[int] = mapped_column(default=0)
     #: The checkpoints that it was told of, until it has loaded them.
     reads: Mapped[list[int]] = mapped_column(JSON, server_default="[]")
+    layout: Mapped[Layout] = mapped_column(document(Layout))
+    #: Set by the planner, this tells the controller to stop it. Its job then queues again.
+    eviction: Mapped[str | None]
+    progress: Mapped[Progress | None] = mapped_column(document(Progress))
+    #: How much of its log has been taken from the backend, and how many characters that came to.
+    log_cursor: Mapped[dict[str, int]] = mapped_column(JSON, server_default="{}")
+    log_size: Mapped[int] = mapped_column(BigInteger, server_default="0")
     job: Mapped[Job] = relationship(back_populates="attempts")
 
     @property
     def name(self) -> str:
         """What the backend knows it by."""
         return f"{self.job_id}-{self.job.uid}-{self.number}"
+
+
+class LogPiece(Base):
+    """Whole lines of an attempt's log."""
+
+    __tablename__ = "log_pieces"
+    job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
+    attempt: Mapped[int] = mapped_column(primary_key=True)
+    #: How many characters come before it.
+    start: Mapped[int] = mapped_column(BigInteger, primary_key=True)
+    text: Mapped[str]

@@ -36,6 +36,11 @@ def upgrade() -> None:
     )
 
 
+def _may_have_rows() -> bool:
+    """No catalog in PostgreSQL is this old. One passes through here only as it is created."""
+    return op.get_bind().dialect.name == "sqlite"
+
+
 def _reference(table: str, name: str, target: str, *, nullable: bool = False) -> sa.Column[object]:
     kind = sa.Integer if target.endswith(".id") else sa.String
     return sa.Column(name, kind, sa.ForeignKey(target, name=f"fk_{table}_{name}"), nullable=nullable)
@@ -59,7 +64,10 @@ def _checkpoints() -> None:
 
 
 def _versions() -> None:
-    op.rename_table("versions", "old_versions")
+    if _may_have_rows():
+        op.rename_table("versions", "old_versions")
+    else:
+        op.drop_table("versions")
     op.create_table(
         "versions",
         sa.Column("id", sa.Integer, nullable=False),
@@ -85,6 +93,8 @@ def _versions() -> None:
         sa.Index("ix_versions_job_id", "job_id"),
         sa.Index("ix_versions_checkpoint_id", "checkpoint_id"),
     )
+    if not _may_have_rows():
+        return
     # Each takes its job's id, so what pointed at the job now points at the version.
     op.execute(
         """
@@ -112,11 +122,12 @@ def _jobs() -> None:
     op.add_column("jobs", sa.Column("base_version_id", sa.Integer))
     op.add_column("jobs", sa.Column("kind", sa.String))
     op.add_column("jobs", sa.Column("subject", sa.String))
-    op.execute(
-        "UPDATE jobs SET base_version_id = base_id, kind = json_extract(work, '$.kind'),"
-        " subject = coalesce(json_extract(work, '$.spec.name'),"
-        " (SELECT name FROM versions WHERE id = base_id))"
-    )
+    if _may_have_rows():
+        op.execute(
+            "UPDATE jobs SET base_version_id = base_id, kind = json_extract(work, '$.kind'),"
+            " subject = coalesce(json_extract(work, '$.spec.name'),"
+            " (SELECT name FROM versions WHERE id = base_id))"
+        )
     with op.batch_alter_table("jobs") as table:
         table.drop_constraint("fk_jobs_base_id")
         table.drop_column("base_id")

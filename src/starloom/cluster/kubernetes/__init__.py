@@ -1,0 +1,1 @@
+"""The backend that runs workers in pods."""

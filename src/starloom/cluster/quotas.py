@@ -1,0 +1,81 @@
+"""Which jobs their space's quota covers. Those are high, and the rest borrow or wait."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from starloom.cluster.state import Cluster, Demand, in_sizes, in_words
+
+
+def quota_of(quotas: Mapping[tuple[str, str], int], space: str, kind: str) -> float:
+    is_rationed = any(kind == rationed for _, rationed in quotas)
+    return in_sizes(kind, quotas.get((space, kind), 0)) if is_rationed else math.inf
+
+
+class Ledger:
+    def __init__(self, cluster: Cluster, running: Sequence[Demand], queued: Sequence[Demand]) -> None:
+        """Both lists have the oldest job first."""
+        self._cluster = cluster
+        self._left: dict[tuple[str, str], float] = {}
+        self._kept_for: dict[tuple[str, str], int] = {}
+        #: For each high job, how many workers the quota covers.
+        self.covered: dict[int, int] = {}
+        #: Why each job that will not borrow must wait.
+        self.waits: dict[int, str] = {}
+        #: What each space's running low jobs hold.
+        self.borrowed: Counter[tuple[str, str]] = Counter()
+
+        for job in running:
+            if job.priority == "high":
+                self.charge(job, job.workers)
+        for job in queued:
+            if job.priority == "high":
+                self._cover_or_hold(job)
+        # A queued job takes the quota from under later ones only when it has waited long enough.
+        overdue = [job for job in queued if job.priority == "auto" and is_overdue(cluster, job)]
+        for job in sorted([*running, *overdue], key=lambda job: job.id):
+            if job.priority != "high" and not self._cover(job) and job.placement and not job.is_leaving:
+                self.borrowed[job.account] += job.size
+        for job in queued:
+            if job.priority == "auto" and not is_overdue(cluster, job):
+                self._cover(job)
+
+    def left(self, account: tuple[str, str]) -> float:
+        if account not in self._left:
+            self._left[account] = quota_of(self._cluster.quotas, *account)
+        return self._left[account]
+
+    def workers_left(self, account: tuple[str, str], size: int, most: int) -> int:
+        return int(max(0, min(most, self.left(account) / size))) if size else most
+
+    def charge(self, job: Demand, workers: int) -> None:
+        self.covered[job.id] = self.covered.get(job.id, 0) + workers
+        self.spend(job.account, workers * job.shape.size)
+
+    def spend(self, account: tuple[str, str], size: int) -> None:
+        self._left[account] = self.left(account) - size
+
+    def _cover(self, job: Demand) -> bool:
+        if job.priority == "low" or job.size > max(0, self.left(job.account)):
+            return False
+        most = (
+            job.workers if job.placement else self.workers_left(job.account, job.shape.size, job.max_workers)
+        )
+        self.charge(job, most)
+        return True
+
+    def _cover_or_hold(self, job: Demand) -> None:
+        if older := self._kept_for.get(job.account):
+            self.waits[job.id] = f'The quota of space "{job.space}" is kept for job {older}, which is older.'
+        elif not self._cover(job):
+            kind, left = job.shape.kind, max(0, self.left(job.account))
+            self.waits[job.id] = (
+                f'It needs {in_words(kind, job.size)}, and space "{job.space}" has {in_words(kind, left)} '
+                'of its quota left. Use priority "auto" or "low" to borrow idle ones.'
+            )
+            if is_overdue(self._cluster, job) and job.size <= quota_of(self._cluster.quotas, *job.account):
+                self._kept_for[job.account] = job.id
+
+
+def is_overdue(cluster: Cluster, job: Demand) -> bool:
+    return cluster.now - job.since >= cluster.patience
