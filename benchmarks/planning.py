@@ -9,6 +9,7 @@ from statistics import median
 from starloom.cluster.planner import plan
 from starloom.cluster.simulator import nodes_of
 from starloom.cluster.state import Amounts, Cluster, Demand, Shape
+from starloom.cluster.trace import TraceJob
 
 NODES, QUEUED, SPACES = 1000, 10_000, 20
 
@@ -38,17 +39,15 @@ def states(sizes: Sequence[int]) -> Iterator[tuple[str, Cluster]]:
     yield "all lent, and all wanted back", Cluster(nodes, filled("low") + later, quotas)
 
 
-def measure(sizes: Sequence[int]) -> dict[str, dict[str, float]]:
-    found = {}
-    for name, cluster in states(sizes):
+def measure(jobs: Sequence[TraceJob]) -> dict[str, float]:
+    worst = 0.0
+    print(f"{'one plan':32} {'seconds':>8} {'starts':>7} {'evictions':>10}")
+    for name, cluster in states([job.gpus for job in jobs]):
         seconds = []
         for _ in range(5):
             began = time.perf_counter()
             decided = plan(cluster)
             seconds.append(time.perf_counter() - began)
-        found[name] = {
-            "seconds": median(seconds),
-            "starts": len(decided.starts),
-            "evictions": len(decided.evictions),
-        }
-    return found
+        print(f"{name:32} {median(seconds):8.3f} {len(decided.starts):7,} {len(decided.evictions):10,}")
+        worst = max(worst, median(seconds))
+    return {"plan_seconds": worst}

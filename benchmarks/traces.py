@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, quantiles
 
 from starloom.cluster.simulator import nodes_of, simulate
 from starloom.cluster.trace import TraceJob
@@ -43,25 +43,33 @@ def fifo_waits(jobs: Sequence[TraceJob], gpus: int) -> list[float]:
     return waits
 
 
-def measure(folder: Path) -> dict[str, float]:
-    jobs = read_spaces(folder)
+def measure(jobs: Sequence[TraceJob]) -> dict[str, float]:
     demand = Counter()
     for job in jobs:
         demand[job.space] += job.gpus * job.duration_s
     span = max(job.submit_s for job in jobs) - min(job.submit_s for job in jobs)
     # In whole nodes, as fixed quotas would be bought.
     quotas = {space: 8 * math.ceil(seconds / span / LOAD / 8) for space, seconds in demand.items()}
-    nodes = nodes_of((gpus := sum(quotas.values())) // 8)
-    static = fmean(
-        wait
-        for space, quota in quotas.items()
-        for wait in fifo_waits([j for j in jobs if j.space == space], quota)
-    )
-    pooled = fmean(fifo_waits(jobs, gpus))
-    ours = simulate(jobs, nodes, quotas).summary()
-    return ours | {
-        "static_fifo_wait_s": static,
-        "pooled_fifo_wait_s": pooled,
-        "wait_vs_static_fifo": ours["mean_wait_s"] / static,
-        "wait_vs_pooled_fifo": ours["mean_wait_s"] / pooled,
+    gpus = sum(quotas.values())
+    replay = simulate(jobs, nodes_of(gpus // 8), quotas)
+    waits = {
+        "Starloom": list(replay.waits().values()),
+        "fixed quotas, in order": [
+            wait
+            for space in quotas
+            for wait in fifo_waits([j for j in jobs if j.space == space], quotas[space])
+        ],
+        "one queue, in order": fifo_waits(jobs, gpus),
+    }
+    summary = replay.summary()
+    print(f"{len(jobs):,} jobs on {gpus:,} GPUs, with quotas {quotas} and {summary['evictions']:,} evictions")
+    print(f"{'hours not running':24} {'mean':>7} {'p99':>7} {'most':>7}")
+    for name, seconds in waits.items():
+        figures = fmean(seconds), quantiles(seconds, n=100)[-1], max(seconds)
+        print(f"{name:24}", *(f"{figure / 3600:7.2f}" for figure in figures))
+    ours, static, pooled = map(fmean, waits.values())
+    return {
+        "wait_vs_static_fifo": ours / static,
+        "wait_vs_pooled_fifo": ours / pooled,
+        "busy_while_waiting": summary["busy_while_waiting"],
     }

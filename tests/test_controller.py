@@ -7,7 +7,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from starloom.errors import NotFoundError, SpecError, StarloomError
+from starloom.errors import NotFoundError, SpecError, StarloomError, UnavailableError
 from starloom.server import datasets, jobs, mounts, owners, retention, snapshots
 from starloom.server.catalog import Catalog
 from starloom.server.controller import Controller
@@ -175,3 +175,54 @@ def test_links_are_renewed_while_a_job_runs_and_by_a_new_server(world, monkeypat
     for controller in (world.controller, world.controller, Controller(world.catalog, world.scheduler)):
         controller.tick()
     assert renewals == [{"dataset://logs@1/a.csv": SNAPSHOT.files[0]}] * 2
+
+
+def test_a_high_job_evicts_a_low_one_which_queues_again_at_no_cost(world):
+    low = [world.submit(key, resources={"priority": "low", "restarts": 0}) for key in "ab"]
+    saved = world.latest[low[1]].checkpoint()
+    high = world.submit("c")
+    assert (
+        world.job(low[1]).reason
+        == f'Stopping: Job {high} of space "default" needs its room, within its quota.'
+    )
+    assert [world.latest[id_].asked_to_stop for id_ in low] == [False, True]
+    assert world.job(high).state == "queued"
+
+    evicted = world.fail(low[1], "crash")  # it was killed before it had left
+    assert (evicted.state, evicted.attempts[0].failure.cause) == ("queued", "preempted")
+    world.succeed(high)
+    assert world.latest[low[1]].assignment.resume == [saved]
+
+
+def test_a_high_job_beyond_its_quota_is_refused_and_leaves_nothing(world):
+    world.set_quota("slot", 0)
+    with pytest.raises(SpecError, match='needs 1 job slot, and the quota of space "default" is 0 job slots'):
+        world.submit("a", resources={"priority": "high"})
+    with pytest.raises(SpecError, match="runs workers on its own machine's processor"):
+        world.submit("a", resources={"gpu": True})
+    assert world.job(world.submit("a")).state == "running"
+
+
+def test_a_job_that_its_backend_cannot_start_waits_before_the_next_try(world, monkeypatch):
+    def refuse(*_):
+        raise UnavailableError("The store is away.")
+
+    monkeypatch.setattr(world.scheduler.backend, "start", refuse)
+    job = world.job(world.submit("a"))
+    assert (job.state, len(job.attempts), job.reason.endswith("The store is away.")) == ("queued", 1, True)
+
+
+def test_a_log_is_kept_line_for_line_up_to_its_limit(world, monkeypatch):
+    job_id = world.submit("a")
+    world.latest[job_id].log += ["one", "", "a zero \0, a return \r and 二"]
+    world.job(job_id)
+    page = world.log(job_id)
+    assert page.lines == ["one", "", "a zero \ufffd, a return \r and 二"]
+    assert world.log(job_id, page.cursor).lines == []
+
+    monkeypatch.setattr("starloom.server.logs.KEPT", 10)
+    for line in ("x" * 20, "y" * 5, "z"):
+        world.latest[job_id].log.append(line)
+        world.job(job_id)
+    notice, *kept = world.log(job_id, page.cursor).lines
+    assert (notice.startswith("Only the last"), kept) == (True, ["y" * 5, "z"])

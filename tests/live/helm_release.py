@@ -82,6 +82,7 @@ class Release:
         self._values.write_text(json.dumps(values))
         options = ["--namespace", NAMESPACE, "--values", self._values, "--wait", "--timeout", "100s"]
         self.plane.helm("upgrade", "--install", "starloom", CHART, *options)
+        eventually(lambda: len(self._servers()) == 2, 30)  # or an old one may still run the controller
 
     def url_of(self, component):
         spec = self.plane.get("service", f"starloom-{component}", "--namespace", NAMESPACE)["spec"]
@@ -96,12 +97,30 @@ class Release:
     def objects(self, kind, space):
         return self.plane.get(kind, "--namespace", f"starloom-space-{space}")["items"]
 
+    def await_warm(self, space, count):
+        """The names of the space's pods, once it has just this many and they have done their imports."""
+
+        def warm():
+            pods = [pod["metadata"] for pod in self.objects("pods", space)]
+            logs = (self.plane.kubectl("logs", "--namespace", pod["namespace"], pod["name"]) for pod in pods)
+            return (
+                len(pods) == count
+                and all(log.endswith("Warm.\n") for log in logs)
+                and [p["name"] for p in pods]
+            )
+
+        return eventually(warm, ignoring=RuntimeError, pause=1)
+
     def ranks(self):
         """The processes that launchers in pods have forked."""
         everyone = self.node.processes("starloom.worker.pod")
         return sorted({child for each in everyone for child in each.children()}, key=lambda each: each.pid)
 
     def server_logs(self):
-        selector = "app.kubernetes.io/component=server"
-        pods = self.plane.get("pods", "--namespace", NAMESPACE, "--selector", selector)["items"]
-        return [self.plane.kubectl("logs", "--namespace", NAMESPACE, pod["metadata"]["name"]) for pod in pods]
+        return [self.plane.kubectl("logs", "--namespace", NAMESPACE, name) for name in self._servers()]
+
+    def _servers(self):
+        found = self.plane.get(
+            "pods", "--namespace", NAMESPACE, "--selector", "app.kubernetes.io/component=server"
+        )
+        return [pod["metadata"]["name"] for pod in found["items"]]

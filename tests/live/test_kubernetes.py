@@ -85,7 +85,8 @@ def hold_in_training(release, client, job_id, attempt):
         )
 
     eventually(is_training, 90)
-    assert len(ranks := release.ranks()) == 2
+    ranks = release.ranks()
+    assert len(ranks) == 2
     for rank in ranks:
         rank.suspend()
     return ranks
@@ -145,7 +146,8 @@ def test_the_dag_ends_with_the_same_bits_through_an_eviction_a_kill_and_a_dead_s
 
         ranks = hold_in_training(release, news, job_id, attempt=3)
         assert sum("runs the controller" in log for log in release.server_logs()) == 1
-        assert len(servers := release.node.processes("8585")) == 2
+        servers = release.node.processes("8585")
+        assert len(servers) == 2
         for server in servers:
             server.kill()
         eventually(lambda: all(map(is_gone, servers)))
@@ -266,12 +268,7 @@ def test_after_an_upgrade_the_chart_serves_the_model_as_warm_pods_score_it(relea
     work = Predict(model="demo-ctr", samples=news.pin(["dataset://rows"]), output=f"{bucket}/scores.parquet")
     assert ended(news, news.start(work).id).state == "succeeded"
 
-    def warm():
-        names = [pod["metadata"]["name"] for pod in release.objects("pods", "news")]
-        logs = (release.plane.kubectl("logs", "-n", "starloom-space-news", name) for name in names)
-        return len(names) == 2 and all(log.endswith("Warm.\n") for log in logs) and names
-
-    used = eventually(warm, ignoring=RuntimeError, pause=1)
+    used = release.await_warm("news", 2)
     assert [(each.kind, each.high) for each in news.cluster().usage] == [("cpu", 0.5)]
     job_id = news.start(work, Resources(workers=2)).id
     eventually(lambda: news.job(job_id).state != "queued")

@@ -2,11 +2,12 @@
 
 from starloom.cluster.backend import Observation
 from starloom.cluster.local import LocalBackend
-from starloom.server import jobs, snapshots, versions
+from starloom.server import jobs, logs, snapshots, versions
 from starloom.server.catalog import Catalog
 from starloom.server.controller import Controller
 from starloom.server.people import Caller
-from starloom.server.scheduling import Scheduler
+from starloom.server.scheduling import Policy, Scheduler
+from starloom.server.tables import Quota
 from starloom.spec.api import JobRequest, PublishRequest, TaskOwner, UserOwner
 from starloom.spec.loading import load_spec
 from starloom.spec.manifest import Manifest, Position, manifest_path
@@ -37,14 +38,10 @@ class Puppet:
         return self.written[-1]
 
 
-class World(LocalBackend):
-    def __init__(self, folder, catalog=None):
-        super().__init__(folder / "attempts", slots=2, warm=False)
-        self.catalog, self.puppets, self.latest = catalog or Catalog(folder), {}, {}
-        self.scheduler = Scheduler(self)
-        self.controller = Controller(self.catalog, self.scheduler)
-        with self.catalog.transaction() as session:
-            snapshots.add(session, "default", "admin", SNAPSHOT.files)
+class Puppets(LocalBackend):
+    def __init__(self, folder):
+        super().__init__(folder, slots=2, warm=False)
+        self.puppets, self.latest = {}, {}
 
     def start(self, attempt, assignment, credentials):
         self.puppets[attempt.name] = self.latest[assignment.job] = Puppet(assignment)
@@ -61,6 +58,24 @@ class World(LocalBackend):
 
     def renew(self, attempt, credentials):
         self.puppets[attempt.name].renewals.append(credentials.links)
+
+
+class World:
+    def __init__(self, folder, catalog=None, backend=None, **policy):
+        played = Puppets(folder / "attempts")
+        self.catalog, self.puppets, self.latest = catalog or Catalog(folder), played.puppets, played.latest
+        self.scheduler = Scheduler(backend or played, Policy(**policy))
+        self.controller = Controller(self.catalog.leading(), self.scheduler)
+        with self.catalog.transaction() as session:
+            snapshots.add(session, "default", "admin", SNAPSHOT.files)
+
+    def set_quota(self, kind, amount):
+        with self.catalog.transaction() as session:
+            session.merge(Quota(space="default", kind=kind, amount=amount))
+
+    def log(self, job_id, cursor="0-0"):
+        with self.catalog.transaction() as session:
+            return logs.read(session, jobs.find(session, job_id), cursor)
 
     def submit(
         self, key, owner=None, deadline=None, data_end=None, samples=SNAPSHOT.id, interval=None, **sections

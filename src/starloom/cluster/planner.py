@@ -73,8 +73,9 @@ class _Planning:
         rivals = Counter(job.shape.kind for job in self._queued)
         kept_for: dict[str, int] = {}
         for job in high:
-            shape = job.shape
-            workers = min(covered[job.id], firm.total(shape))
+            shape, workers = job.shape, covered[job.id]
+            if self._now.total(shape) < workers:
+                workers = min(workers, firm.total(shape))
             if shape.size and (older := kept_for.get(shape.kind)):
                 self.plan.waits[job.id] = f"Room is kept for job {older}, which is older."
             elif workers < job.min_workers:

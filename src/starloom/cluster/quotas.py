@@ -27,18 +27,13 @@ class Ledger:
 
         for job in running:
             if job.priority == "high":
-                self.charge(job, job.workers)
+                self._charge(job, job.workers)
         for job in queued:
             if job.priority == "high":
                 self._cover_or_hold(job)
-        # A queued job takes the quota from under later ones only when it has waited long enough.
-        overdue = [job for job in queued if job.priority == "auto" and is_overdue(cluster, job)]
-        for job in sorted([*running, *overdue], key=lambda job: job.id):
-            if job.priority != "high" and not self._cover(job) and job.placement and not job.is_leaving:
+        for job in self._in_turn([job for job in (*running, *queued) if job.priority != "high"]):
+            if not self._cover(job) and job.placement and not job.is_leaving:
                 self.borrowed[job.account] += job.size
-        for job in queued:
-            if job.priority == "auto" and not is_overdue(cluster, job):
-                self._cover(job)
 
     def left(self, account: tuple[str, str]) -> float:
         if account not in self._left:
@@ -48,12 +43,23 @@ class Ledger:
     def workers_left(self, account: tuple[str, str], size: int, most: int) -> int:
         return int(max(0, min(most, self.left(account) / size))) if size else most
 
-    def charge(self, job: Demand, workers: int) -> None:
-        self.covered[job.id] = self.covered.get(job.id, 0) + workers
-        self.spend(job.account, workers * job.shape.size)
-
     def spend(self, account: tuple[str, str], size: int) -> None:
         self._left[account] = self.left(account) - size
+
+    def _in_turn(self, jobs: list[Demand]) -> list[Demand]:
+        """Small jobs get the quota first, so that none is held up. But none passes one that has waited long.
+
+        Starting a job does not change the order, so two never take turns at evicting each other.
+        """
+        now, by_age_until = self._cluster.now, Counter[tuple[str, str]]()
+        for job in jobs:
+            if job.waited + (0 if job.placement else now - job.since) >= self._cluster.patience:
+                by_age_until[job.account] = max(by_age_until[job.account], job.id)
+
+        def turn(job: Demand) -> tuple[int, int]:
+            return 0 if job.id <= by_age_until[job.account] else job.max_workers * job.shape.size, job.id
+
+        return sorted(jobs, key=turn)
 
     def _cover(self, job: Demand) -> bool:
         if job.priority == "low" or job.size > max(0, self.left(job.account)):
@@ -61,8 +67,12 @@ class Ledger:
         most = (
             job.workers if job.placement else self.workers_left(job.account, job.shape.size, job.max_workers)
         )
-        self.charge(job, most)
+        self._charge(job, most)
         return True
+
+    def _charge(self, job: Demand, workers: int) -> None:
+        self.covered[job.id] = workers
+        self.spend(job.account, workers * job.shape.size)
 
     def _cover_or_hold(self, job: Demand) -> None:
         if older := self._kept_for.get(job.account):

@@ -1,6 +1,8 @@
 """What is free on each node, and where a job's workers would best go."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -12,8 +14,18 @@ Counts = npt.NDArray[Any]
 
 #: How many workers fit on a node if they need nothing.
 _ANY_NUMBER = 2**20
-#: What fits is kept up to date for this many shapes, and worked out afresh for the rest.
-_SHAPES_KEPT = 6
+#: After more changes than this, counting every node afresh is quicker than following them.
+_FEW_CHANGES = 6
+_SHAPES_KEPT = 64
+
+
+@dataclass(slots=True)
+class _Count:
+    """How many workers of a shape fit on each node, and in all, after so many changes."""
+
+    fits: Counts
+    total: int
+    changes: int
 
 
 class Room:
@@ -24,8 +36,8 @@ class Room:
         switches: dict[str, int] = {}
         self._switch = np.array([switches.setdefault(n.switch, len(switches)) for n in nodes], np.intp)
         self._limits: dict[str, Counts] = {}
-        self._fits: dict[Shape, Counts] = {}
-        self._totals: dict[Shape, int] = {}
+        self._counts: dict[Shape, _Count] = {}
+        self._changed: list[int] = []
 
     @classmethod
     def of(cls, nodes: Sequence[Node]) -> Self:
@@ -42,36 +54,38 @@ class Room:
             for name, workers in job.placement.items():
                 if name in self._index:
                     counts[self._index[name]] += workers
-        room = object.__new__(Room)
-        vars(room).update(vars(self), _fits={}, _totals={})
+        room = copy(self)
+        room._counts, room._changed = {}, []
         room._free = self._free - sum(np.outer(shape.need, counts) for shape, counts in held.items())
         return room
 
     def total(self, shape: Shape) -> int:
         """How many workers fit."""
-        if shape not in self._totals:
-            self._count(shape)
-        return self._totals[shape]
+        return self._count(shape).total
 
     def on(self, node: str, shape: Shape) -> int:
-        return int(self._count(shape)[self._index[node]]) if node in self._index else 0
+        return int(self._count(shape).fits[self._index[node]]) if node in self._index else 0
 
     def take(self, shape: Shape, placement: Placement, sign: int = 1) -> None:
         for name, workers in placement.items():
             if (i := self._index.get(name)) is not None:
                 left = zip(self._free[:, i].tolist(), shape.need, strict=True)
-                self._set(i, [free - sign * workers * need for free, need in left])
+                self._free[:, i] = [free - sign * workers * need for free, need in left]
+                self._changed.append(i)
 
     def give_back(self, shape: Shape, placement: Placement) -> None:
         self.take(shape, placement, -1)
 
     def limit_to(self, other: "Room", nodes: Iterable[str]) -> None:
         for i in map(self._index.__getitem__, nodes):
-            self._set(i, list(map(min, self._free[:, i].tolist(), other._free[:, i].tolist())))
+            own = self._free[:, i].tolist()
+            if (least := list(map(min, own, other._free[:, i].tolist()))) != own:
+                self._free[:, i] = least
+                self._changed.append(i)
 
     def place(self, shape: Shape, workers: int) -> Placement:
         """One node, or else the fewest switches. Always the tightest fit, which leaves whole nodes free."""
-        fits = self._count(shape)
+        fits = self._count(shape).fits
         by_switch = np.bincount(self._switch, fits)
         if len(roomy := (fits >= workers).nonzero()[0]):
             # Workers without a GPU keep away from free GPUs, whose own workers will need the cores.
@@ -89,33 +103,31 @@ class Room:
         shares = _tightest(fits // pod, workers // pod)
         return {self._nodes[nodes[i]].name: pods * pod for i, pods in shares.items()}
 
-    def _count(self, shape: Shape) -> Counts:
-        if shape not in self._fits:
-            if len(self._fits) == _SHAPES_KEPT:
-                del self._totals[self._fits.popitem()[0]]
+    def _count(self, shape: Shape) -> _Count:
+        count, changes = self._counts.get(shape), len(self._changed)
+        if count is None or changes - count.changes > _FEW_CHANGES:
+            if len(self._counts) == _SHAPES_KEPT:
+                self._counts.popitem()
             fits = self._limit(shape.kind)
-            for free, need in zip(self._free, shape.need, strict=True):
+            for row, need in enumerate(shape.need):
                 if need:
-                    fits = np.minimum(fits, free / need)
-            self._fits[shape] = np.maximum(fits, 0).astype(np.int64)
-            self._totals[shape] = int(self._fits[shape].sum())
-        return self._fits[shape]
+                    fits = np.minimum(fits, self._free[row] / need)
+            fits = np.maximum(fits, 0).astype(np.int64)
+            count = self._counts[shape] = _Count(fits, int(fits.sum()), changes)
+        elif count.changes < changes:
+            for i in self._changed[count.changes :]:
+                free = zip(self._free[:, i].tolist(), shape.need, strict=True)
+                most = min([self._limits[shape.kind].item(i), *[has / need for has, need in free if need]])
+                count.total += (most := max(0, int(most))) - count.fits.item(i)
+                count.fits[i] = most
+            count.changes = changes
+        return count
 
     def _limit(self, kind: str) -> Counts:
         if kind not in self._limits:
             runs = [kind in node.kinds and not node.closed for node in self._nodes]
             self._limits[kind] = np.array(runs, float) * _ANY_NUMBER
         return self._limits[kind]
-
-    def _set(self, i: int, free: list[float]) -> None:
-        self._free[:, i] = free
-        for shape, fits in self._fits.items():
-            count = self._limits[shape.kind].item(i)
-            for has, need in zip(free, shape.need, strict=True):
-                if need and has < need * count:
-                    count = max(0, has // need)
-            self._totals[shape] += int(count) - fits.item(i)
-            fits[i] = count
 
 
 def _tightest(rooms: Counts, wanted: int) -> dict[int, int]:

@@ -126,7 +126,8 @@ def simulate(
             decided = plan(cluster := replace(cluster, jobs=list(active.values()), now=now))
             cluster = replace(cluster, promised=decided.promised)
             for id_, placement in decided.starts.items():
-                active[id_] = job = replace(active[id_], placement=placement, since=now)
+                waited = active[id_].waited + now - active[id_].since
+                active[id_] = job = replace(active[id_], placement=placement, since=now, waited=waited)
                 heapq.heappush(endings, (now + left[id_], id_, len(replay.stints), job))
                 busy += job.size
             for job in [active[id_] for id_ in decided.evictions]:

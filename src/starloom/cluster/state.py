@@ -66,6 +66,8 @@ class Demand:
     priority: Priority
     #: When it began to wait, or to run.
     since: float
+    #: How long it had waited before that, in all.
+    waited: float = 0.0
     #: Empty while it waits.
     placement: Placement = field(default_factory=dict)
     #: It has been asked to stop, and still holds its place.
@@ -108,7 +110,7 @@ class Cluster:
     promised: Collection[int] = ()
     now: float = 0.0
     #: How long a job lets later ones pass it.
-    patience: float = 3600.0
+    patience: float = 6 * 3600.0
     #: How long a job runs before it is restarted with more workers.
     grow_after: float = 300.0
 

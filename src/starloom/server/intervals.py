@@ -146,12 +146,8 @@ def commit(session: Session, job: Job, version: Version) -> None:
     versions.judge(session, version, objections)
     lineage.record(interval, "refused" if objections and not interval.inherit_refused else "trained", version)
     # Jobs that failed at this interval have no more use for their checkpoints, which keep their parents'.
-    holders = (
-        select(Job)
-        .join(CheckpointRow)
-        .where(CheckpointRow.held, Job.subject == job.subject, Job.space == job.space)
-    )
-    for other in session.scalars(holders.distinct()).all():
+    holders = select(Job).where(Job.id.in_(select(CheckpointRow.job_id).filter_by(held=True)))
+    for other in session.scalars(holders.filter_by(subject=job.subject, space=job.space)).all():
         if not other.is_active and other.interval and other.interval.end == interval.end:
             checkpoints.release(session, other)
 

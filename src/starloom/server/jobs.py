@@ -1,7 +1,7 @@
 """Jobs in the catalog: finding, stopping and describing them."""
 
 from sqlalchemy import select
-from sqlalchemy.orm import Session, object_session
+from sqlalchemy.orm import Session, object_session, selectinload
 
 from starloom.errors import NotFoundError
 from starloom.server import datasets, streams, versions
@@ -23,7 +23,7 @@ def find(session: Session, job_id: int) -> Job:
 
 def active(session: Session) -> list[Job]:
     query = select(Job).where(Job.state.in_(ACTIVE_STATES)).order_by(Job.id)
-    return list(session.scalars(query))
+    return list(session.scalars(query.options(selectinload(Job.attempts))))
 
 
 def stop(job: Job, why: Failure) -> None:

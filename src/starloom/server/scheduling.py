@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -77,13 +78,16 @@ class Scheduler:
     def _demand(self, session: Session, job: Job) -> Demand:
         is_background = isinstance(job.work, Standing | Compact)
         request = self.backend.request(assignments.resources(session, job), is_background=is_background)
-        last = job.attempts[-1] if job.attempts else None
-        running = last if job.has_workers else None
+        running = job.attempts[-1] if job.has_workers else None
+        since, waited = job.created, timedelta()
+        for attempt in job.attempts:
+            since, waited = attempt.ended or attempt.started, waited + (attempt.started - since)
         return Demand(
             id=job.id,
             space=job.space,
             priority=job.resources.priority,
-            since=((last.ended or last.started) if last else job.created).timestamp(),
+            since=since.timestamp(),
+            waited=waited.total_seconds(),
             placement=running.layout.placement if running else {},
             is_leaving=bool(running and (running.eviction or job.failure)),
             **request._asdict(),

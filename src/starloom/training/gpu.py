@@ -12,7 +12,7 @@ GDR, LOCAL = "GPUDirect RDMA", "NCCL within one pod"
 _TRANSPORTS = _SOCKETS, _RDMA, _, _ = ("NCCL over sockets", "RDMA through host memory", GDR, LOCAL)
 
 # Only a channel's line proves anything. "GPU Direct RDMA Enabled for HCA" says that it could be used.
-_CHANNEL = re.compile(r"NCCL INFO (?:Channel|CollNet) .* via (?:COLL)?NET/(?P<net>[^/\s]+)(?P<rest>\S*)")
+_CHANNEL = re.compile(r"NCCL INFO (?:Channel|CollNet) .* via (?:COLL)?NET/(?P<net>[^/\n]+)(?P<rest>.*)")
 
 
 def take_gpu(local_rank: int, nccl_log: Path) -> None:

@@ -88,7 +88,7 @@ class Pod:
     def delay(self) -> str | None:
         if waiting := self._state("waiting"):
             return f"Pod {self.name} waits: {waiting.get('message') or waiting.get('reason')}"
-        if unbound := self._condition("PodScheduled", "False"):
+        if (unbound := self._condition("PodScheduled", "False")).get("reason") == "Unschedulable":
             return f"Pod {self.name} has no node yet: {unbound.get('message')}"
         return None
 
