@@ -22,6 +22,8 @@ def test_its_catalog_keys_and_model_are_as_they_were(home, client, tmp_path):
     shutil.copytree(RELEASED, home, dirs_exist_ok=True)
     with closing(sqlite3.connect(home / "catalog.db")) as database:
         database.executescript((RELEASED / "catalog.sql").read_text())
+    (attempt := home / "attempts/1-5348e574-1").mkdir(parents=True)
+    (attempt / "log").write_text("[0] Training clicks.\n")
     catalog = Catalog(home)
     with catalog.transaction() as session:
         keys = catalog.unseal(Access, session.get(Space, "default").store.sealed_access).s3
@@ -30,6 +32,7 @@ def test_its_catalog_keys_and_model_are_as_they_were(home, client, tmp_path):
     assert [(job.kind, job.user, job.state) for job in client.jobs()] == [
         (kind, "admin", "succeeded") for kind in ("predict", "train")
     ]
+    assert client.log(1).lines == ["[0] Training clicks.", "Attempt 1 of job 1 succeeded."]
     version = client.version("clicks")
     assert (version.served, version.samples, version.datasets) == (True, 500, [])
     assert [file.url for file in client.snapshot(version.train).files] == ["/data/clicks/part-0.parquet"]
