@@ -1,6 +1,8 @@
 """From a site profile to a pod's spec, and from NCCL's log to a verdict. No GPU is involved."""
 
+import os
 import re
+import resource
 
 import pytest
 
@@ -86,3 +88,13 @@ def test_no_two_spaces_share_a_namespace_and_each_is_valid():
     names = list(map(SITE.namespace_of, spaces))
     assert (names[0], len(set(names))) == ("starloom-space-news", len(spaces))
     assert all(re.fullmatch(r"starloom-space-[a-z0-9-]{0,47}[a-z0-9]", name) for name in names)
+
+
+def test_a_low_limit_on_locked_memory_is_named_or_turns_rdma_off(monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (2**16, 2**23))
+    monkeypatch.setattr(resource, "setrlimit", lambda *_: None)
+    monkeypatch.setenv("NCCL_IB_DISABLE", "0")
+    with pytest.raises(StarloomError, match="may lock only 8 MiB"):
+        gpu.allow_pinning(is_gdr_required=True)
+    gpu.allow_pinning(is_gdr_required=False)
+    assert os.environ["NCCL_IB_DISABLE"] == "1"

@@ -12,6 +12,17 @@ LATE = Cluster.patience + 1
 CORE = Shape("cpu", Amounts(millicores=1000))
 
 
+GPU_AND_CORES = Shape("gpu", Amounts(1, 4000))
+BOTH = Node("a", Amounts(8, 32_000), frozenset(["cpu", "gpu"]))
+
+
+def running_at_rest(cluster):
+    for _ in range(20):
+        cluster = carry_out(cluster, decided := plan(cluster), at_once=True)
+    assert (decided.starts, decided.evictions) == ({}, {})
+    return {each.id: each.workers for each in cluster.jobs if each.placement}
+
+
 def quotas(**by_space):
     return {(space, "gpu"): amount for space, amount in by_space.items()}
 
@@ -39,8 +50,21 @@ def test_pods_that_are_not_ours_count():
 
 def test_a_job_without_gpus_keeps_off_nodes_that_have_them():
     kinds = frozenset(["cpu", "gpu"])
-    found = [Node("gpus", Amounts(8, 4000), kinds), Node("plain", Amounts(0, 64_000), kinds)]
-    assert plan(Cluster(found, [job(1, 2, shape=CORE)])).starts == {1: {"plain": 2}}
+    found = [
+        Node(name, Amounts(gpus, cores * 1000), kinds)
+        for name, gpus, cores in [("a", 8, 8), ("b", 0, 4), ("c", 0, 4)]
+    ]
+    assert plan(Cluster(found, [job(1, 8, shape=CORE)])).starts == {1: {"b": 4, "c": 4}}
+
+
+def test_a_job_without_gpus_gives_its_cores_to_one_that_has_a_quota_of_them():
+    jobs = [job(1, 30, "auto", shape=CORE, a=30), job(2, 8, shape=GPU_AND_CORES)]
+    assert running_at_rest(Cluster([BOTH], jobs, quotas(s=8))) == {2: 8}
+
+
+def test_a_job_that_was_evicted_does_not_borrow_back_the_room_that_it_left():
+    jobs = [job(1, 2, "auto", most=8, shape=GPU_AND_CORES, a=8), job(2, 2, shape=CORE)]
+    assert running_at_rest(Cluster([BOTH], jobs, quotas(s=4))) == {1: 4, 2: 2}
 
 
 def test_a_high_job_waits_for_its_quota_and_an_auto_job_borrows():
@@ -82,10 +106,7 @@ def test_a_space_that_has_borrowed_everything_gives_up_half_in_time():
         job(i, 1, "low", "late") for i in range(9, 17)
     ]
     assert plan(Cluster(nodes("a"), jobs)).evictions == {}
-    cluster = Cluster(nodes("a"), jobs, now=LATE)
-    for _ in range(20):
-        cluster = carry_out(cluster, plan(cluster), at_once=True)
-    assert [each.id for each in cluster.jobs if each.placement] == [1, 2, 3, 4, 9, 10, 11, 12]
+    assert list(running_at_rest(Cluster(nodes("a"), jobs, now=LATE))) == [1, 2, 3, 4, 9, 10, 11, 12]
 
 
 def test_small_jobs_pass_a_large_low_one_until_it_has_waited_long_and_then_make_way():
@@ -99,6 +120,20 @@ def test_room_is_kept_for_a_large_high_job_and_lent_meanwhile():
     jobs = [job(1, 1, a=1), job(2, 8), job(3, 1, since=LATE), job(4, 1, "low", since=LATE)]
     decided = plan(Cluster(nodes("a"), jobs, now=LATE))
     assert (list(decided.starts), decided.waits[3]) == ([4], "Room is kept for job 2, which is older.")
+
+
+def test_auto_jobs_pass_a_large_high_one_for_as_long_as_it_cannot_start_and_then_make_way():
+    large, late = job(2, 8), job(3, 1, "auto", since=LATE)
+    assert running_at_rest(Cluster(nodes("a"), [job(1, 1, a=1), large, late], now=LATE)) == {1: 1, 3: 1}
+    assert running_at_rest(Cluster(nodes("a"), [large, replace(late, placement={"a": 1})], now=LATE)) == {
+        2: 8
+    }
+
+
+@pytest.mark.parametrize(("is_endless", "given"), [(True, {}), (False, quotas(s=16, other=1))])
+def test_no_room_is_kept_behind_a_stream_or_out_of_another_spaces_quota(is_endless, given):
+    jobs = [job(1, 1, is_endless=is_endless, a=1), job(2, 8), job(3, 1, space="other", since=LATE)]
+    assert list(plan(Cluster(nodes("a"), jobs, given, now=LATE)).starts) == [3]
 
 
 @pytest.mark.parametrize(("waited", "evicted"), [(0, [1]), (LATE, [])])

@@ -72,8 +72,9 @@ def test_no_fewer_evictions_would_do(held, data):
 @often
 @given(clusters())
 def test_plans_come_to_rest_with_no_room_left_for_a_job_that_may_borrow(cluster):
-    for _ in range(30):
-        before, cluster = cluster, carry_out(cluster, decided := plan(cluster), at_once=True)
+    for _ in range(40):
+        before = replace(cluster, now=cluster.now + 1, grow_after=1)
+        cluster = carry_out(before, decided := plan(before), at_once=True)
         if not (decided.starts or decided.evictions or any(each.is_leaving for each in before.jobs)):
             break
     else:

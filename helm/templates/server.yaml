@@ -25,6 +25,7 @@ spec:
         starloom/profile: {{ sha256sum $profile }}
     spec:
       serviceAccountName: {{ $name }}
+      priorityClassName: {{ $classes.high }}
       {{- include "starloom.pod" . | nindent 6 }}
       {{- include "starloom.spread" (list . "server") | nindent 6 }}
       containers:

@@ -64,15 +64,21 @@ def test_a_job_is_bound_where_it_was_planned_with_a_pod_a_node_and_its_ports_clo
         assert policy["podSelector"]["matchLabels"].items() <= pods[0]["metadata"]["labels"].items()
 
 
-def test_starting_twice_is_harmless_and_a_new_server_adopts_the_pods(make, monkeypatch):
+def test_starting_twice_is_harmless_and_a_new_server_adopts_what_was_started_whole(make, monkeypatch):
     cluster = make()
-    start = cluster.backend.start
-    monkeypatch.setattr(cluster.backend, "start", lambda *given: (start(*given), start(*given)))
-    job_id = submit(cluster, workers=16)
+    start, other = cluster.backend.start, KubernetesBackend(cluster.api, cluster.site)
+    with monkeypatch.context() as patch:
+        patch.setattr(cluster.backend, "start", lambda *given: (start(*given), other.start(*given)))
+        cluster.bound(whole := submit(cluster, "whole", workers=16))
+    other.close()
+    monkeypatch.setattr(cluster.backend, "_open_gates", lambda *_: None)
+    half = submit(cluster, "half", restarts=0)
+
     cluster.backend.close()
     cluster.backend = KubernetesBackend(cluster.api, cluster.site)
     cluster.controller = Controller(cluster.catalog, Scheduler(cluster.backend))
-    assert (len(cluster.bound(job_id)), len(cluster.pods())) == (2, 2)
+    cluster.bound(half, attempt=2)
+    assert (len(cluster.pods(whole)), len(cluster.job(whole).attempts)) == (2, 1)
 
 
 def test_no_pod_starts_while_another_of_the_job_is_refused(make, plane):
@@ -153,7 +159,7 @@ def test_a_job_moves_off_its_node_at_no_cost(make, part, change, undo, cause, wo
     job_id = submit(cluster, workers=8, restarts=0)
     [node] = nodes_of(cluster.bound(job_id))
     cluster.api.call("PATCH", "nodes", name=node + part, body=undo)
-    assert cluster.job(job_id).reason is None
+    assert cluster.until(job_id, lambda job: job.reason is None).attempts[0].ended is None
     cluster.api.call("PATCH", "nodes", name=node + part, body=change)
     try:
         assert node not in nodes_of(cluster.bound(job_id, attempt=2))

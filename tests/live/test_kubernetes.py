@@ -194,7 +194,7 @@ def test_a_users_exception_is_named_and_outlasts_its_pods(release, news, small, 
     assert any(line.startswith("[1]") and "own_models.py" in line for line in news.log(job_id).lines)
 
 
-def test_an_eviction_costs_a_restart_and_a_stall_shows_every_pods_stack(release, news, small, tmp_path):
+def test_a_drained_pod_is_named_and_a_stall_shows_every_pods_stack(release, news, small, tmp_path):
     model = own_models.model("waiting", until="never", rank="1")
     job_id = news.train(
         write_spec(tmp_path, small, model=model, resources={"workers": 2, "stall_timeout": "3s"})
@@ -204,7 +204,8 @@ def test_an_eviction_costs_a_restart_and_a_stall_shows_every_pods_stack(release,
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod["name"]}}
     release.plane.api().call("POST", "pods", pod["namespace"], f"{pod['name']}/eviction", eviction)
     job = ended(news, job_id)
-    assert [attempt.failure.cause for attempt in job.attempts] == ["eviction", "stall"]
+    assert [attempt.failure.cause for attempt in job.attempts] == ["preempted", "stall"]
+    assert "Kubernetes evicted pod" in job.attempts[0].failure.message
     _, waiter, sleeper = job.failure.message.split("\n\nWorker ")
     assert ("in alltoall" in waiter, "own_models.py" in sleeper) == (True, True)
 

@@ -15,6 +15,9 @@ from tests.test_lineage import *  # noqa: F403
 from tests.testbed.postgres import Postgres
 from tests.testbed.server import SECRET
 
+# It makes its own catalogs.
+del test_whatever_the_order_of_runs_and_reruns_each_hour_is_learnt_once_in_turn  # noqa: F821
+
 KEY = Fernet.generate_key().decode()
 
 

@@ -20,7 +20,11 @@ def nodes(*switches, gpus=8):
 
 
 def job(id_, gpus, priority="high", space="s", *, most=None, since=0, shape=GPU, **placement):
-    flags = {name: placement.pop(name) for name in ("is_leaving", "image", "waited") if name in placement}
+    flags = {
+        name: placement.pop(name)
+        for name in ("is_leaving", "is_endless", "image", "waited")
+        if name in placement
+    }
     return Demand(id_, space, shape, gpus, most or gpus, priority, since, placement=placement, **flags)
 
 

@@ -8,9 +8,9 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from functools import cached_property
 
-from starloom.cluster.quotas import Ledger, is_overdue, quota_of
+from starloom.cluster.quotas import Ledger, is_overdue
 from starloom.cluster.room import Room
-from starloom.cluster.state import Amounts, Cluster, Demand, Placement, Plan, Shape, in_words
+from starloom.cluster.state import Cluster, Demand, Placement, Plan, Shape, in_words
 from starloom.cluster.victims import Victims
 from starloom.spec.resources import CPU
 from starloom.spec.schema import suggest
@@ -31,10 +31,9 @@ def refusal(cluster: Cluster, job: Demand) -> str | None:
     kinds = {kind for node in cluster.nodes for kind in node.kinds}
     if kind not in kinds and (types := sorted(kinds - {CPU})) and shape.need.gpus:
         return f'No node has GPUs of type "{kind}". {suggest(kind, types)}'
-    empty = Room.of([node._replace(taken=Amounts(), closed=None) for node in cluster.nodes])
-    if (most := empty.total(shape)) < job.min_workers:
+    if (most := Room.at_best(cluster.nodes).total(shape)) < job.min_workers:
         return f"It needs {_workers(job.min_workers, shape)}, and the whole cluster has room for {most}."
-    if job.priority == "high" and job.size > (quota := quota_of(cluster.quotas, *job.account)):
+    if job.priority == "high" and job.size > (quota := cluster.quota(job.account)):
         return (
             f'It needs {in_words(kind, job.size)}, and the quota of space "{job.space}" is '
             f'{in_words(kind, quota)}. Use priority "auto" or "low" to borrow idle ones.'
@@ -62,34 +61,29 @@ class _Planning:
         self._soon = self._empty.without(self._staying)
         self._now = self._soon.without({*self._running}.difference(self._staying))
         self._warm = {(pool.space, pool.image): Counter(pool.placement) for pool in cluster.pools}
+        self._rationed = cluster.rationed
         self._in_line: Counter[str] = Counter()
 
     def admit_high(self) -> None:
-        """The oldest first. They take what is free, and then what low jobs hold."""
+        """The oldest first, and those with GPUs before those that only share their nodes."""
         covered = self._ledger.covered
-        if not (high := [job for job in self._queued if job.id in covered]):
-            return
-        firm = self._empty.without(job for job in self._staying if job.id in covered)
-        rivals = Counter(job.shape.kind for job in self._queued)
-        kept_for: dict[str, int] = {}
+        high = sorted(
+            (job for job in self._queued if job.id in covered), key=lambda job: not job.shape.need.gpus
+        )
+        queued = Counter(job.shape.kind for job in self._queued)
+        pressed: set[tuple[str | None, str]] = set()
+        kept_for: dict[tuple[str | None, str], int] = {}
         for job in high:
-            shape, workers = job.shape, covered[job.id]
-            if self._now.total(shape) < workers:
-                workers = min(workers, firm.total(shape))
-            if shape.size and (older := kept_for.get(shape.kind)):
-                self.plan.waits[job.id] = f"Room is kept for job {older}, which is older."
-            elif workers < job.min_workers:
-                self._wait(job, firm, "what is free or lent")
-                if is_overdue(self._cluster, job):
-                    kept_for[shape.kind] = job.id
-            elif self._now.total(shape) >= workers:
-                if job.priority == "auto" and rivals[shape.kind] == 1:
-                    workers = min(job.max_workers, self._now.total(shape))
-                firm.take(shape, self._start(job, workers))
-            else:
-                why = f'Job {job.id} of space "{job.space}" needs its room, within its quota.'
-                self._evict(self._victims.clear(self._soon, shape, workers), why)
-                firm.take(shape, self._promise(job, workers))
+            shape, workers, rivalry = job.shape, covered[job.id], self._rivalry(job)
+            if job.priority == "high" and shape.size and rivalry in kept_for:
+                self.plan.waits[job.id] = f"Room is kept for job {kept_for[rivalry]}, which is older."
+            elif self._take_room(job, workers, is_alone=queued[shape.kind] == 1 and job is high[-1]):
+                continue
+            elif rivalry in pressed or not self._press_high(job):
+                self._wait(job, self._firm, "what is free or lent")
+                if rivalry not in pressed and self._is_worth_keeping_room_for(job):
+                    kept_for[rivalry] = job.id
+                pressed.add(rivalry)
 
     def admit_low(self) -> None:
         """The space that has borrowed least goes next, with its oldest job that fits."""
@@ -142,10 +136,72 @@ class _Planning:
                 self._ledger.spend(account, shape.size)
             self.plan.pools[pool.space, pool.image] = dict(placement)
 
+    def _take_room(self, job: Demand, workers: int, *, is_alone: bool) -> bool:
+        """What is free, and then what low jobs hold. Alone in the queue, an auto job also borrows."""
+        shape, firm = job.shape, self._firm
+        if (
+            self._now.total(shape) < workers
+            and (workers := min(workers, firm.total(shape))) < job.min_workers
+        ):
+            return False
+        if (free := self._now.total(shape)) >= workers:
+            more = min(job.max_workers, free) if is_alone and job.priority == "auto" else workers
+            firm.take(shape, self._start(job, more))
+        else:
+            self._evict(self._victims.clear(self._soon, shape, workers), _needed_by(job))
+            firm.take(shape, self._promise(job, workers))
+        return True
+
+    def _press_high(self, job: Demand) -> bool:
+        """Two kinds of auto job make way though they are high, if that makes it fit.
+
+        Those without a GPU, for one that needs their node's cores to use its own. And those that passed it when
+        it had waited too long, so that nothing need stand idle for it meanwhile.
+        """
+        overdue = job.since + self._cluster.patience
+
+        def yields(other: Demand) -> bool:
+            has_passed = (
+                other.id > job.id and other.since >= overdue and self._rivalry(other) == self._rivalry(job)
+            )
+            return other.priority == "auto" and (has_passed or job.shape.need.gpus > other.shape.need.gpus)
+
+        yielding = [other for other in self._high_jobs() if yields(other)]
+        if not (victims := Victims(yielding).clear(self._firm, job.shape, job.min_workers)):
+            return False
+        for other in victims:
+            self._soon.give_back(other.shape, other.placement)
+            self.plan.evictions[other.id] = _needed_by(job)
+        return self._take_room(job, job.min_workers, is_alone=False)
+
+    def _is_worth_keeping_room_for(self, job: Demand) -> bool:
+        """Not if only a stream's end would make it fit."""
+        endless = (other for other in self._high_jobs() if other.is_endless)
+        return (
+            is_overdue(self._cluster, job)
+            and self._empty.without(endless).total(job.shape) >= job.min_workers
+        )
+
+    def _rivalry(self, job: Demand) -> tuple[str | None, str]:
+        """High jobs wait for each other only within a space, unless no quotas keep spaces apart."""
+        return job.space if job.shape.kind in self._rationed else None, job.shape.kind
+
+    @cached_property
+    def _firm(self) -> Room:
+        """What high jobs leave. Built before any job starts."""
+        return self._empty.without(self._high_jobs())
+
+    def _high_jobs(self) -> list[Demand]:
+        covered, evicted = self._ledger.covered, self.plan.evictions
+        return [job for job in self._staying if job.id in covered and job.id not in evicted]
+
     @cached_property
     def _victims(self) -> Victims:
-        """Of equals, those of the space that has borrowed most go first, and the latest of them."""
-        return Victims(sorted(self._low_jobs(), key=lambda job: self._ledger.borrowed[job.account]))
+        """Of equals: low before auto, then of the space that has borrowed most, then the latest."""
+        borrowed = self._ledger.borrowed
+        return Victims(
+            sorted(self._low_jobs(), key=lambda job: (job.priority == "low", borrowed[job.account]))
+        )
 
     def _low_jobs(self) -> list[Demand]:
         covered, evicted = self._ledger.covered, self.plan.evictions
@@ -230,6 +286,10 @@ class _Planning:
             f"It needs {in_words(kind, job.size)}, and {state} has room for "
             f"{in_words(kind, free)}. It is number {self._in_line[kind]} in the queue."
         )
+
+
+def _needed_by(job: Demand) -> str:
+    return f'Job {job.id} of space "{job.space}" needs its room, within its quota.'
 
 
 def _workers(count: int, shape: Shape) -> str:

@@ -1,15 +1,9 @@
 """Which jobs their space's quota covers. Those are high, and the rest borrow or wait."""
 
-import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from starloom.cluster.state import Cluster, Demand, in_sizes, in_words
-
-
-def quota_of(quotas: Mapping[tuple[str, str], int], space: str, kind: str) -> float:
-    is_rationed = any(kind == rationed for _, rationed in quotas)
-    return in_sizes(kind, quotas.get((space, kind), 0)) if is_rationed else math.inf
+from starloom.cluster.state import Cluster, Demand, in_words
 
 
 class Ledger:
@@ -37,7 +31,7 @@ class Ledger:
 
     def left(self, account: tuple[str, str]) -> float:
         if account not in self._left:
-            self._left[account] = quota_of(self._cluster.quotas, *account)
+            self._left[account] = self._cluster.quota(account)
         return self._left[account]
 
     def workers_left(self, account: tuple[str, str], size: int, most: int) -> int:
@@ -83,7 +77,7 @@ class Ledger:
                 f'It needs {in_words(kind, job.size)}, and space "{job.space}" has {in_words(kind, left)} '
                 'of its quota left. Use priority "auto" or "low" to borrow idle ones.'
             )
-            if is_overdue(self._cluster, job) and job.size <= quota_of(self._cluster.quotas, *job.account):
+            if is_overdue(self._cluster, job) and job.size <= self._cluster.quota(job.account):
                 self._kept_for[job.account] = job.id
 
 

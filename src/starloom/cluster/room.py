@@ -35,6 +35,7 @@ class Room:
         self._index = {node.name: i for i, node in enumerate(nodes)}
         switches: dict[str, int] = {}
         self._switch = np.array([switches.setdefault(n.switch, len(switches)) for n in nodes], np.intp)
+        self._is_plain = np.array([not node.capacity.gpus for node in nodes], bool)
         self._limits: dict[str, Counts] = {}
         self._counts: dict[Shape, _Count] = {}
         self._changed: list[int] = []
@@ -44,6 +45,11 @@ class Room:
         """Before any job of ours."""
         amounts = np.array([(*n.capacity, *n.taken) for n in nodes], float).reshape(-1, 2, len(Amounts()))
         return cls(nodes, np.ascontiguousarray((amounts[:, 0] - amounts[:, 1]).T))
+
+    @classmethod
+    def at_best(cls, nodes: Sequence[Node]) -> Self:
+        """With every node in service, and no pod on any."""
+        return cls.of([node._replace(taken=Amounts(), closed=None) for node in nodes])
 
     def without(self, jobs: Iterable[Demand]) -> "Room":
         """A copy, less what these jobs hold."""
@@ -86,9 +92,11 @@ class Room:
     def place(self, shape: Shape, workers: int) -> Placement:
         """One node, or else the fewest switches. Always the tightest fit, which leaves whole nodes free."""
         fits = self._count(shape).fits
+        # Workers without a GPU keep away from GPUs, whose own workers will need the cores.
+        if not shape.need.gpus and (apart := fits * self._is_plain).sum() >= workers:
+            fits = apart
         by_switch = np.bincount(self._switch, fits)
         if len(roomy := (fits >= workers).nonzero()[0]):
-            # Workers without a GPU keep away from free GPUs, whose own workers will need the cores.
             gpus = 0 if shape.need.gpus else self._free[0, roomy] * _ANY_NUMBER
             tightness = (gpus + fits[roomy]) * _ANY_NUMBER + by_switch[self._switch[roomy]]
             return {self._nodes[roomy[tightness.argmin()]].name: workers}

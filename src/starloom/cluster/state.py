@@ -1,5 +1,6 @@
 """What the planner is told of a cluster, and what it answers."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -72,6 +73,7 @@ class Demand:
     placement: Placement = field(default_factory=dict)
     #: It has been asked to stop, and still holds its place.
     is_leaving: bool = False
+    is_endless: bool = False
     #: The image of the warm workers that could run it.
     image: str | None = None
 
@@ -113,6 +115,14 @@ class Cluster:
     patience: float = 6 * 3600.0
     #: How long a job runs before it is restarted with more workers.
     grow_after: float = 300.0
+
+    @property
+    def rationed(self) -> set[str]:
+        return {kind for _, kind in self.quotas}
+
+    def quota(self, account: tuple[str, str]) -> float:
+        """In the units of `Shape.size`."""
+        return in_sizes(account[1], self.quotas.get(account, 0)) if account[1] in self.rationed else math.inf
 
 
 @dataclass

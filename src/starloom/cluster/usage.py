@@ -26,12 +26,11 @@ def view(cluster: Cluster, spaces: Collection[str]) -> ClusterView:
             by_account[space, shape.kind][standing] += workers * shape.size
     for job in jobs:
         by_account[job.account]["waiting"] += 0 if job.placement else job.size
-    rationed = {kind for _, kind in cluster.quotas}
     usage = [
         UsageView(
             space=space,
             kind=kind,
-            quota=cluster.quotas.get((space, kind), 0 if kind in rationed else None),
+            quota=cluster.quotas.get((space, kind), 0 if kind in cluster.rationed else None),
             **{standing: sizes[standing] / in_sizes(kind, 1) for standing in ("high", "low", "waiting")},
         )
         for (space, kind), sizes in sorted(by_account.items())

@@ -59,6 +59,7 @@ class Attempts:
                     Attempt(job_id=job.id, number=assignment.attempt, reads=reads, layout=layout)
                 )
                 job.state, job.waiting_for, handle = "starting", None, self._handle(job)
+                job.waited, job.ready = job.waited + (now() - (job.ready or now())).total_seconds(), None
                 purpose = f"for attempt {assignment.attempt} of job {job.id} in space {job.space}"
                 mounts.record(session, Caller.named(session, job.user), job.datasets, purpose)
         except StarloomError as error:

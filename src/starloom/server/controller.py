@@ -6,8 +6,8 @@ new server takes over wherever the last one stopped.
 
 import logging
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 
 from sqlalchemy import select
@@ -27,7 +27,9 @@ from starloom.spec.work import Failure, Standing
 log = logging.getLogger(__name__)
 
 #: Starting and tending a job wait for its store and for Kubernetes.
-_JOBS_AT_ONCE = 16
+_JOBS_AT_ONCE = 64
+#: A job whose store takes longer than this is left to its thread, and holds up no other.
+_TEND_SECONDS = 2.0
 
 
 class Controller:
@@ -35,6 +37,7 @@ class Controller:
         self._catalog, self._scheduler = catalog, scheduler
         self._attempts, self._announcer = Attempts(catalog, scheduler.backend), Announcer(catalog)
         self._threads = ThreadPoolExecutor(_JOBS_AT_ONCE, "job")
+        self._tending: dict[int, Future[bool]] = {}
         #: While set, nothing starts, and running jobs save their place and go back to the queue.
         self.draining = False
 
@@ -51,18 +54,27 @@ class Controller:
 
     def tend(self) -> dict[int, bool]:
         """The cheap part of a pass, for the jobs that have workers. Gives whether each one's have ended."""
+        self._tending = {job_id: work for job_id, work in self._tending.items() if not work.done()}
         with self._catalog.transaction() as session:
             started = session.scalars(
                 select(Job.id).where(Job.state.in_(STARTED_STATES)).order_by(Job.id)
             ).all()
-        ended = self._for_each(started, partial(self._attempts.tend, is_draining=self.draining))
+        fresh = {
+            job_id: self._begin(job_id, partial(self._attempts.tend, job_id, is_draining=self.draining))
+            for job_id in started
+            if job_id not in self._tending
+        }
+        self._tending |= fresh
+        done, _ = wait(fresh.values(), _TEND_SECONDS)
         self._announcer.write_pending()
-        return ended
+        return {job_id: fresh.get(job_id) in done and fresh[job_id].result() for job_id in started}
 
     def _admit(self) -> int:
         with self._catalog.transaction() as session:
             active = jobs.active(session)
             waits = _hold_back(session, active) | self._paused(active)
+            for job in waits:
+                job.ready = None
             decided = self._scheduler.decide(
                 session, [job for job in active if job.is_active and job not in waits]
             )
@@ -71,7 +83,13 @@ class Controller:
                     job.waiting_for = reason
                 if job.id in decided.evictions:
                     job.attempts[-1].eviction = decided.evictions[job.id]
-        self._for_each(decided.starts, lambda job_id: self._attempts.start(job_id, decided.starts[job_id]))
+        # The next plan must know of them all.
+        wait(
+            [
+                self._begin(id_, partial(self._attempts.start, id_, where))
+                for id_, where in decided.starts.items()
+            ]
+        )
         with self._catalog.transaction() as session:
             underway = {
                 attempt.name
@@ -89,19 +107,17 @@ class Controller:
         pauses = {job: pause for job in active if (pause := self._attempts.paused.get(job.id))}
         return {job: why for job, (until, why) in pauses.items() if time.monotonic() < until}
 
-    def _for_each(self, job_ids: Iterable[int], act: Callable[[int], object]) -> dict[int, bool]:
-        """One job's trouble holds up no other."""
-
-        def guarded(job_id: int) -> tuple[int, bool]:
+    def _begin(self, job_id: int, act: Callable[[], bool | None]) -> Future[bool]:
+        def guarded() -> bool:
             try:
-                return job_id, bool(act(job_id))
+                return bool(act())
             except StandbyError:
-                raise
+                pass
             except Exception:
                 log.exception("Job %d could not be seen to.", job_id)
-                return job_id, False
+            return False
 
-        return dict(self._threads.map(guarded, job_ids))
+        return self._threads.submit(guarded)
 
 
 def _hold_back(session: Session, active: list[Job]) -> dict[Job, str]:

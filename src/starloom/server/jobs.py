@@ -36,6 +36,7 @@ def stop(job: Job, why: Failure) -> None:
 
 def end(job: Job, state: JobState) -> None:
     job.state, job.ended, job.sealed_access, job.waiting_for, job.gap = state, now(), None, None, None
+    job.ready = None
     if job.kind == "train_stream" and (session := object_session(job)):
         streams.close(session, job)
 

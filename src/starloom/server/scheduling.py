@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -54,6 +53,8 @@ class Scheduler:
     def decide(self, session: Session, jobs: Sequence[Job]) -> Plan:
         """For the jobs that have workers, and those that are ready for them."""
         queued = [job for job in jobs if not job.has_workers]
+        for job in queued:
+            job.ready = job.ready or now()
         try:
             cluster = self.cluster(session, jobs)
         except UnavailableError as error:
@@ -79,15 +80,13 @@ class Scheduler:
         is_background = isinstance(job.work, Standing | Compact)
         request = self.backend.request(assignments.resources(session, job), is_background=is_background)
         running = job.attempts[-1] if job.has_workers else None
-        since, waited = job.created, timedelta()
-        for attempt in job.attempts:
-            since, waited = attempt.ended or attempt.started, waited + (attempt.started - since)
         return Demand(
             id=job.id,
             space=job.space,
             priority=job.resources.priority,
-            since=since.timestamp(),
-            waited=waited.total_seconds(),
+            since=(running.started if running else job.ready or now()).timestamp(),
+            waited=job.waited,
+            is_endless=isinstance(job.work, Standing),
             placement=running.layout.placement if running else {},
             is_leaving=bool(running and (running.eviction or job.failure)),
             **request._asdict(),

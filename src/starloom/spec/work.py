@@ -238,8 +238,8 @@ Cause = Literal[
     "stopped",  # the workers were asked to leave, and did
     "timeout",  # the job's deadline passed
     "cancel",  # a user cancelled the job, or its owner is gone
-    "preempted",  # the planner or Kueue had it leave, or its place was taken
-    "eviction",  # Kubernetes evicted a pod
+    "preempted",  # the planner, Kueue, kube-scheduler or a drain had it leave
+    "eviction",  # a node evicted a pod, for lack of memory or disk
     "node",  # a pod's node was lost
     "memory",  # a pod went over its limit
     "image",  # a pod's image cannot be pulled or run

@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from starloom.errors import StarloomError
 GDR, LOCAL = "GPUDirect RDMA", "NCCL within one pod"
 #: The slowest first.
 _TRANSPORTS = _SOCKETS, _RDMA, _, _ = ("NCCL over sockets", "RDMA through host memory", GDR, LOCAL)
+
+_PINNED_BYTES = 2**30
 
 # Only a channel's line proves anything. "GPU Direct RDMA Enabled for HCA" says that it could be used.
 _CHANNEL = re.compile(r"NCCL INFO (?:Channel|CollNet) .* via (?:COLL)?NET/(?P<net>[^/\n]+)(?P<rest>.*)")
@@ -26,6 +29,18 @@ def take_gpu(local_rank: int, nccl_log: Path) -> None:
         )
     tf.config.set_visible_devices(gpus[local_rank], "GPU")
     tf.config.experimental.set_memory_growth(gpus[local_rank], True)
+
+
+def allow_pinning(*, is_gdr_required: bool) -> None:
+    """RDMA pins memory. IPC_LOCK lifts the limit on that only for root, which no worker is."""
+    _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
+    if os.environ.get("NCCL_IB_DISABLE") == "0" and 0 <= most < _PINNED_BYTES:
+        why = f"pods may lock only {most >> 20} MiB. Give containerd LimitMEMLOCK=infinity."
+        if is_gdr_required:
+            raise StarloomError(f'resources.gdr is "required", and {why}')
+        print(f"RDMA is off, because {why}")
+        os.environ["NCCL_IB_DISABLE"] = "1"
 
 
 def transports_in(nccl_log: str) -> set[str]:

@@ -3,6 +3,7 @@
 A warm pod differs only in that its ticket comes later.
 """
 
+import json
 import os
 import signal
 import sys
@@ -26,23 +27,23 @@ _TRY_AGAIN = 75
 def main() -> int:
     # Process 1 has no default action for any signal.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))
-    ticket = _await_ticket(Path(TICKET_FOLDER, TICKET_FILE))
-    if ticket.version.split(".")[:2] != __version__.split(".")[:2]:
-        sys.exit(f"The image has Starloom {__version__} and the server {ticket.version}. Rebuild the image.")
+    content = _await_ticket(Path(TICKET_FOLDER, TICKET_FILE))
+    if (theirs := json.loads(content)["version"]).split(".")[:2] != __version__.split(".")[:2]:
+        sys.exit(f"The image has Starloom {__version__} and the server {theirs}. Rebuild the image.")
     try:
-        return _run(ticket)
+        return _run(Ticket.model_validate_json(content))
     except StarloomError as error:
         print(error, file=sys.stderr)
         return _TRY_AGAIN
 
 
-def _await_ticket(path: Path) -> Ticket:
+def _await_ticket(path: Path) -> bytes:
     if not path.exists():
         warm_up()
         print("Warm.", flush=True)
     while not path.exists():
         time.sleep(0.02)
-    return Ticket.model_validate_json(path.read_bytes())
+    return path.read_bytes()
 
 
 def _run(ticket: Ticket) -> int:

@@ -53,6 +53,7 @@ def _work(folder: AttemptFolder, seat: Seat) -> Outcome:
     resources = assignment.resources
     nccl_log = folder.nccl_log_of(seat.rank)
     if resources.gpu:
+        gpu.allow_pinning(is_gdr_required=resources.gdr == "required")
         gpu.take_gpu(seat.local_rank, nccl_log)
     with connect(seat, shared_memory=resources.shared_memory and not resources.gpu) as team:
         if resources.gpu and team.size > 1:

@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 import tenacity
@@ -15,12 +16,19 @@ from starloom.cluster.kubernetes import objects
 from starloom.cluster.kubernetes.api import Api
 from starloom.cluster.kubernetes.mirror import Mirror
 from starloom.cluster.kubernetes.observer import Observer
-from starloom.cluster.kubernetes.pods import Pod
+from starloom.cluster.kubernetes.pods import WARM_GROUP, Pod
 from starloom.cluster.kubernetes.profile import SiteProfile
 from starloom.cluster.kubernetes.warm import WarmPods
 from starloom.cluster.room import Room
-from starloom.cluster.state import Amounts, Cluster, Placement
-from starloom.errors import ConflictError, ForbiddenError, NotFoundError, SpecError, UnavailableError
+from starloom.cluster.state import Cluster, Node, Placement
+from starloom.errors import (
+    ConflictError,
+    ForbiddenError,
+    NotFoundError,
+    SpecError,
+    StarloomError,
+    UnavailableError,
+)
 from starloom.spec.access import Credentials
 from starloom.spec.pods import Ticket
 from starloom.spec.resources import CPU, Layout, Resources
@@ -60,23 +68,22 @@ class KubernetesBackend:
             return resources
         if resources.gdr == "required" and not self._site.rdma:
             raise SpecError('resources.gdr: this is "required", and the site profile has no `rdma`.')
-        nodes = [node._replace(taken=Amounts(), closed=None) for node in self.survey().nodes]
+        nodes = self.survey().nodes
         if resources.gpu is True:
             if len(types := sorted({kind for node in nodes for kind in node.kinds} - {CPU})) != 1:
                 raise SpecError(
                     f"resources.gpu: name a type. The cluster has {', '.join(types) or 'no GPUs'}."
                 )
             resources = resources.model_copy(update={"gpu": types[0]})
-        with_rdma = Room.of(nodes).total(objects.shape_of(self._site, resources))
-        is_short = with_rdma < (resources.min_workers or resources.workers) and not self.is_admitted_elsewhere
+        is_worth_it = self.is_admitted_elsewhere or self._has_rdma_for(resources, nodes)
         return (
-            resources.model_copy(update={"gdr": "off"})
-            if is_short and resources.gdr == "preferred"
-            else resources
+            resources
+            if is_worth_it or resources.gdr == "required"
+            else resources.model_copy(update={"gdr": "off"})
         )
 
     def request(self, resources: Resources, *, is_background: bool) -> Request:
-        image = self._image_of(resources) if self._could_be_warm(resources) else None
+        image = objects.image_of(self._site, resources) if self._could_be_warm(resources) else None
         shape = objects.shape_of(self._site, resources)
         return Request(shape, resources.min_workers or resources.workers, resources.workers, image)
 
@@ -89,11 +96,14 @@ class KubernetesBackend:
             shares = list(placement.values())
         workers = sum(placement.values())
         pods = workers // math.gcd(*shares) if resources.gpu else workers
-        return Layout(workers=workers, pods=pods, placement=placement, image=self._image_of(resources))
+        return Layout(
+            workers=workers, pods=pods, placement=placement, image=objects.image_of(self._site, resources)
+        )
 
     def start(self, attempt: Handle, assignment: Assignment, credentials: Credentials) -> None:
-        if any(pod.is_warm for pod in self._mirror.pods.group(attempt.name)):
+        if (observer := self._observer(attempt)).was_started_here:
             return
+        observer.was_started_here = True
         site, layout, resources = self._site, attempt.layout, assignment.resources
         # By what was asked for and not by the node's cores, so that results repeat on any node.
         threads = resources.threads or max(1, objects.shape_of(site, resources).need.millicores // 1000)
@@ -129,15 +139,21 @@ class KubernetesBackend:
 
     def observe(self, attempt: Handle, cursor: Cursor) -> Observation | None:
         observer = self._observer(attempt)
-        pods = observer.pods()
-        if not (self._mirror.trouble or observer.is_stopping) and len(pods) == attempt.layout.pods:
-            with suppress(UnavailableError, NotFoundError):
+        if (
+            (seen := observer.observe(cursor)) is None
+            or seen.outcome
+            or observer.is_stopping
+            or self._mirror.trouble
+        ):
+            return seen
+        try:
+            if len(pods := observer.pods()) == attempt.layout.pods and observer.was_started_here:
                 self._open_gates(attempt.layout, pods)
-        if (seen := observer.observe(cursor)) and not self._mirror.trouble:
             for index, pod in pods.items():
                 if pod.is_warm and index not in observer.reports:
-                    with suppress(UnavailableError):
-                        self._warm.nudge(pod)
+                    self._warm.nudge(pod)  # the kubelet may have looked before it had the Secret
+        except StarloomError as error:
+            return replace(seen, delay=str(error))
         return seen
 
     def stop(self, attempt: Handle) -> None:
@@ -159,14 +175,24 @@ class KubernetesBackend:
     def tidy(self, active: Collection[str], pools: Mapping[tuple[str, str], Placement]) -> None:
         if self._mirror.trouble:
             return
-        for name in {*self._mirror.jobs.groups(), *self._mirror.pods.groups()}.difference(active):
-            if name:
-                self._reap(name)
-            self._mirror.pods.forget_gone(name)
+        for name in {*self._mirror.jobs.groups(), *self._mirror.pods.groups()}.difference(
+            active, [WARM_GROUP]
+        ):
+            self._reap(name)
         self._warm.keep(pools)
 
-    def _image_of(self, resources: Resources) -> str:
-        return resources.image or objects.defaults_for(self._site, resources).image
+    def _has_rdma_for(self, resources: Resources, nodes: Sequence[Node]) -> bool:
+        """Not if devices are too few for it, or would have it spread when one node could hold it."""
+        if Room.at_best(nodes).total(objects.shape_of(self._site, resources)) < (
+            resources.min_workers or resources.workers
+        ):
+            return False
+        holders = [
+            node.capacity
+            for node in nodes
+            if resources.gpu in node.kinds and node.capacity.gpus >= resources.workers
+        ]
+        return all(capacity.rdma >= resources.workers for capacity in holders)
 
     def _could_be_warm(self, resources: Resources) -> bool:
         return not (resources.gpu or resources.cpus or resources.memory or self.is_admitted_elsewhere)

@@ -14,6 +14,8 @@ INSTALL, ATTEMPT, WARM = "starloom/install", "starloom/attempt", "starloom/warm"
 INDEX = "batch.kubernetes.io/job-completion-index"
 #: Holds a pod back until all of its Job's exist, and it has been told its node.
 GATE = "starloom/placement"
+#: Changing it has the kubelet refresh a warm pod's Secret, which it otherwise does about once a minute.
+NUDGE = "starloom/nudge"
 CONTAINER = "worker"
 
 _SCRATCH = "/scratch"
@@ -23,12 +25,16 @@ def name_of(attempt: str) -> str:
     return f"job-{attempt}"
 
 
-def defaults_for(site: SiteProfile, resources: Resources) -> Worker:
+def _defaults_for(site: SiteProfile, resources: Resources) -> Worker:
     return site.gpu if resources.gpu and site.gpu else site.cpu
 
 
+def image_of(site: SiteProfile, resources: Resources) -> str:
+    return resources.image or _defaults_for(site, resources).image
+
+
 def shape_of(site: SiteProfile, resources: Resources) -> Shape:
-    default = defaults_for(site, resources)
+    default = _defaults_for(site, resources)
     need = Amounts(
         gpus=int(bool(resources.gpu)),
         millicores=round(1000 * (resources.cpus or default.cpus)),
@@ -150,9 +156,11 @@ def pod(site: SiteProfile, space: str, resources: Resources, pods: int, ticket: 
     environment = process_settings(gpu=bool(resources.gpu)) | {"HOME": _SCRATCH, "USER": "starloom"}
     if resources.gpu:
         environment |= _nccl_settings(rdma, is_required=resources.gdr == "required")
+    else:
+        environment["NVIDIA_VISIBLE_DEVICES"] = "void"  # CUDA's images ask for all of a node's GPUs
     container = {
         "name": CONTAINER,
-        "image": resources.image or defaults_for(site, resources).image,
+        "image": image_of(site, resources),
         "imagePullPolicy": site.image_pull_policy,
         "command": ["python", "-P", "-m", "starloom.worker.pod"],
         "workingDir": _SCRATCH,

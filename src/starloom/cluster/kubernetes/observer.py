@@ -20,6 +20,8 @@ _LOOK_SECONDS, _LOOK_SECONDS_A_POD = 0.2, 0.05
 _SETTLE_SECONDS = 5.0
 #: How long the store may be silent about pods that have ended.
 _STORE_SECONDS = 600.0
+#: A warm pod may still be at its imports.
+_FIRST_REPORT_SECONDS = 300.0
 _PAGES_AT_ONCE = 20
 
 _VANISHED = Failure(cause="crash", message="Its pods were deleted, or never created.")
@@ -29,11 +31,12 @@ class Observer:
     def __init__(self, api: Api, site: SiteProfile, mirror: Mirror, attempt: Handle) -> None:
         self._api, self._site, self._mirror, self._attempt = api, site, mirror, attempt
         self._namespace, self._name = site.namespace_of(attempt.space), objects.name_of(attempt.name)
-        self.is_stopping = False
+        self.is_stopping = self.was_started_here = False
         self.reports: dict[int, Report] = {}
         self._next_look = 0.0
         self._first_ending: float | None = None
         self._store_answered = time.monotonic()
+        self._running: dict[str, float] = {}
         self._removed: dict[int, int] = {}
 
     def pods(self) -> dict[int, Pod]:
@@ -108,8 +111,19 @@ class Observer:
         elif pod.has_ended:
             failure = pod.disruption() or pod.silence(has_reported=bool(report))
         else:
-            failure = None if report else pod.stuck(time.time(), self._site)
+            failure = None if report else self._why_stuck(pod)
         return [_ending(failure)] if failure else None
+
+    def _why_stuck(self, pod: Pod) -> Failure | None:
+        if pod.is_held and not (self.was_started_here or self.is_stopping):
+            return Failure(cause="stopped", message="Its server went away while starting it.")
+        if (
+            pod.is_running
+            and time.monotonic() - self._running.setdefault(pod.name, time.monotonic())
+            > _FIRST_REPORT_SECONDS
+        ):
+            return Failure(cause="crash", message=f"Pod {pod.name} runs, and has said nothing.")
+        return pod.stuck(time.time(), self._site)
 
     def _why_absent(self, job: Object | None, *, has_reported: bool) -> Failure | None:
         if self.is_stopping:

@@ -6,9 +6,12 @@ from typing import Self
 
 from starloom.cluster.blame import STOPPED, describe_exit
 from starloom.cluster.kubernetes.api import Object
-from starloom.cluster.kubernetes.objects import ATTEMPT, CONTAINER, GATE, INDEX, WARM
+from starloom.cluster.kubernetes.objects import ATTEMPT, CONTAINER, GATE, INDEX, NUDGE, WARM
 from starloom.cluster.kubernetes.profile import SiteProfile
 from starloom.spec.work import Failure
+
+#: The pods that no attempt has claimed.
+WARM_GROUP = ""
 
 _HOPELESS = ("InvalidImageName", "ErrImageNeverPull")
 _FAILING = ("ErrImagePull", "ImagePullBackOff", "CreateContainerError", "CreateContainerConfigError")
@@ -24,11 +27,11 @@ class Pod:
 
     @classmethod
     def read(cls, found: Object) -> tuple[str, Self]:
-        """Its attempt is empty while it is warm."""
+        """Pods are grouped by their attempt."""
         found["metadata"].pop("managedFields", None)
         gates = found["spec"].get("schedulingGates", [])
         spec = {"nodeName": found["spec"].get("nodeName"), "schedulingGates": gates}
-        return found["metadata"]["labels"].get(ATTEMPT, ""), cls(
+        return found["metadata"]["labels"].get(ATTEMPT, WARM_GROUP), cls(
             found | {"apiVersion": "v1", "kind": "Pod", "spec": spec}
         )
 
@@ -73,6 +76,11 @@ class Pod:
         return WARM in self.found["metadata"]["labels"]
 
     @property
+    def is_held(self) -> bool:
+        """Whether the server has yet to let it go, which it does last of all."""
+        return self.is_gated or (self.is_warm and NUDGE not in self.annotations)
+
+    @property
     def is_running(self) -> bool:
         return bool(self._state("running"))
 
@@ -102,13 +110,13 @@ class Pod:
             )
         if target.get("reason") in ("DeletionByPodGC", "DeletionByTaintManager"):
             return self.lost()
-        if target.get("reason") == "PreemptionByScheduler":
-            return Failure(
-                cause="preempted", message=f"Kubernetes gave the place of pod {self.name} to another."
-            )
         # The kubelet gives a pod a reason of its own when it evicts it, or will not run it.
         if why := target.get("message") or (status.get("reason") and status.get("message")):
-            return Failure(cause="eviction", message=f"Kubernetes evicted pod {self.name}: {why}")
+            is_asked_for = target.get("reason") in ("EvictionByEvictionAPI", "PreemptionByScheduler")
+            return Failure(
+                cause="preempted" if is_asked_for else "eviction",
+                message=f"Kubernetes evicted pod {self.name}: {why}",
+            )
         return None
 
     def lost(self) -> Failure:
@@ -139,7 +147,9 @@ class Pod:
         # Under Kueue, a node may be on its way.
         patience = site.start_timeout if site.kueue_queue else site.stop_timeout + _BINDING_SECONDS
         if not self.node and age > patience:
-            return Failure(cause="preempted", message=f"Its place was taken. {self.delay or ''}".strip())
+            return Failure(
+                cause="crash", message=f"Pod {self.name} was given no node. {self.delay or ''}".strip()
+            )
         if self.found["status"].get("phase") == "Pending" and age > site.start_timeout:
             return Failure(
                 cause="crash", message=f"Pod {self.name} did not start in time. {self.delay or ''}".strip()

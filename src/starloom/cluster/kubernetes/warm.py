@@ -1,6 +1,7 @@
 """Warm pods: they have imported what workers need, and wait for a ticket. Each is used once."""
 
 import hashlib
+import logging
 import secrets
 import threading
 import time
@@ -12,14 +13,16 @@ from starloom.cluster.backend import Handle
 from starloom.cluster.kubernetes import objects
 from starloom.cluster.kubernetes.api import Api, Object
 from starloom.cluster.kubernetes.mirror import Mirror
-from starloom.cluster.kubernetes.pods import Pod
+from starloom.cluster.kubernetes.pods import WARM_GROUP, Pod
 from starloom.cluster.kubernetes.profile import SiteProfile
 from starloom.cluster.state import Placement, Pool
-from starloom.errors import ConflictError, NotFoundError
+from starloom.errors import ConflictError, NotFoundError, StarloomError
 from starloom.spec.pods import Ticket
 from starloom.spec.resources import Resources
 
-_SPACE, _IMAGE, _NODE, _NUDGE = (f"starloom/{name}" for name in ("space", "image", "node", "nudge"))
+log = logging.getLogger(__name__)
+
+_SPACE, _IMAGE, _NODE = (f"starloom/{name}" for name in ("space", "image", "node"))
 #: A pod that has died is replaced only at this age, so that one which cannot live is not made over and over.
 _REPLACE_SECONDS = 60
 
@@ -61,7 +64,11 @@ class WarmPods:
                 with suppress(NotFoundError):
                     self._mirror.pods.put(self._api.call("DELETE", "pods", pod.namespace, pod.name))
         for space, image, node in lacking.elements():
-            self._create(space, image, node)
+            try:
+                self._create(space, image, node)
+            except StarloomError as error:
+                log.warning('Space "%s" has no warm pods until its next job: %s', space, error)
+                self._used.pop((space, image), None)
 
     def claim(self, attempt: Handle, ticket: Ticket) -> bool:
         """Give an attempt to warm pods, if there are enough on its nodes. If not, there will be next time."""
@@ -92,9 +99,8 @@ class WarmPods:
         return True
 
     def nudge(self, pod: Pod) -> None:
-        """The kubelet refreshes a Secret's volume about once a minute, or when its pod changes."""
         with suppress(NotFoundError):
-            self._mark(pod, {"annotations": {_NUDGE: secrets.token_hex(4)}})
+            self._mark(pod, {"annotations": {objects.NUDGE: secrets.token_hex(4)}})
 
     def _mark(self, pod: Pod, metadata: Object) -> None:
         self._mirror.pods.put(
@@ -102,7 +108,11 @@ class WarmPods:
         )
 
     def _idle(self) -> list[Pod]:
-        return [pod for pod in self._mirror.pods.group("") if not pod.is_leaving and _NODE in pod.annotations]
+        return [
+            pod
+            for pod in self._mirror.pods.group(WARM_GROUP)
+            if not pod.is_leaving and _NODE in pod.annotations
+        ]
 
     def _create(self, space: str, image: str, node: str) -> None:
         name, site = f"warm-{secrets.token_hex(5)}", self._site

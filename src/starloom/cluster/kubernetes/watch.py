@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from collections import defaultdict
+import time
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -14,6 +15,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _RETRY_SECONDS = 1.0
+_GONE_SECONDS = 900.0
 
 
 class _Entry(NamedTuple):
@@ -34,13 +36,14 @@ class Watch(Generic[T]):
     ) -> None:
         """`read` gives an object's group, and what to keep of it.
 
-        With `when_gone`, what that makes of a deleted object is kept until its group is forgotten.
+        With `when_gone`, what that makes of a deleted object is kept for a while.
         """
         self._api, self._kind, self._read, self._selectors = api, kind, read, selectors
         self._closed, self._when_gone = closed, when_gone
         self._lock = threading.Lock()
         self._entries: dict[str, _Entry] = {}
         self._groups: dict[str, dict[str, T]] = defaultdict(dict)
+        self._gone: deque[tuple[float, str, str]] = deque()
         #: Why the copy may be out of date.
         self.trouble: str | None = "Kubernetes has not answered yet."
         threading.Thread(target=self._run, name=f"watch {kind}", daemon=True).start()
@@ -67,15 +70,16 @@ class Watch(Generic[T]):
                 self._drop(uid, old.group)
             self._entries[uid], self._groups[group][uid] = _Entry(version, group), kept
 
-    def forget_gone(self, group: str) -> None:
+    def _forget_gone(self) -> None:
         with self._lock:
-            for uid in [uid for uid in self._groups.get(group, ()) if uid not in self._entries]:
-                self._drop(uid, group)
+            while self._gone and time.monotonic() > self._gone[0][0]:
+                self._drop(*self._gone.popleft()[1:])
 
     def _remove(self, uid: str) -> None:
         with self._lock:
             if (entry := self._entries.pop(uid, None)) and self._when_gone:
                 self._groups[entry.group][uid] = self._when_gone(self._groups[entry.group][uid])
+                self._gone.append((time.monotonic() + _GONE_SECONDS, uid, entry.group))
             elif entry:
                 self._drop(uid, entry.group)
 
@@ -87,6 +91,7 @@ class Watch(Generic[T]):
     def _run(self) -> None:
         version = None
         while not self._closed.is_set():
+            self._forget_gone()
             try:
                 version = version or self._list()
                 with self._api.watch(self._kind, version, **self._selectors) as events:

@@ -94,6 +94,9 @@ class Job(Base):
     #: Set while nothing is making its parent, with the time since which the same one has been lacking.
     gap: Mapped[Gap | None] = mapped_column(document(Gap))
     gap_since: Mapped[datetime | None]
+    #: Since when it has waited for nothing but room, and how many seconds it had done so before.
+    ready: Mapped[datetime | None]
+    waited: Mapped[float] = mapped_column(server_default="0")
     deadline: Mapped[datetime | None]
     #: When its task was last reported killed, unless something has claimed it since.
     released: Mapped[datetime | None]

@@ -25,6 +25,8 @@ def upgrade() -> None:
         sa.Column("text", sa.String, nullable=False),
         sa.PrimaryKeyConstraint("job_id", "attempt", "start", name="pk_log_pieces"),
     )
+    op.add_column("jobs", sa.Column("ready", sa.DateTime))
+    op.add_column("jobs", sa.Column("waited", sa.Double, nullable=False, server_default="0"))
     op.add_column("attempts", layout := sa.Column("layout", sa.JSON, nullable=False, server_default="{}"))
     op.add_column("attempts", sa.Column("eviction", sa.String))
     op.add_column("attempts", sa.Column("progress", sa.JSON))
