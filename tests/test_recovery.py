@@ -1,5 +1,6 @@
 """Real workers under the real server are killed, frozen and robbed of checkpoints."""
 
+import io
 import os
 import random
 import signal
@@ -12,6 +13,7 @@ from starloom.client import local_server
 from starloom.cluster.local import LocalBackend
 from starloom.spec.access import Credentials
 from starloom.spec.attempt_folder import AttemptFolder
+from starloom.worker.launcher import run_here
 from tests.support import own_models
 from tests.support.engine import assert_same_state, assign, local_attempt
 from tests.support.processes import await_checkpoints, eventually, is_gone, launcher_of, server_of
@@ -158,6 +160,12 @@ def test_looking_at_an_attempt_that_is_about_to_start_takes_nothing_from_it(tmp_
     assert folder.credentials.exists()
     backend.release(local_attempt("attempt"))
     assert not folder.credentials.exists()
+
+
+def test_a_stop_that_comes_before_the_workers_do_is_not_lost(tmp_path, small):
+    (folder := AttemptFolder(tmp_path)).stop.touch()
+    outcome = run_here(assign(spec_for(small), tmp_path), Credentials(), folder.path, io.StringIO())
+    assert (outcome.failure.cause, folder.progress.exists()) == ("stopped", False)
 
 
 def test_what_a_worker_raises_when_its_peer_is_killed_is_not_taken_for_the_cause(client, tmp_path, small):

@@ -38,6 +38,10 @@ BUILD_ENVIRONMENT = {
 # definition is 0 there and large everywhere else, and the source needs no patch.
 _VERSION_FLAGS = "-w -UTENSORFLOW_VERSION -DTENSORFLOW_VERSION=EIGEN_WORLD_VERSION*1000000000"
 
+# On a GPU it asks for a CUDA stream through a function that TensorFlow no longer has.
+_STREAM_CALL = re.compile(r"stream_executor::gpu::AsGpuStreamValue\(\s*(device_context->stream\(\))\)")
+_STREAM_HANDLE = r"(GpuStreamHandle)\1->platform_specific_handle().stream"
+
 
 def tensorflow_version() -> str:
     try:
@@ -101,7 +105,9 @@ def _build(folder: Path, console: Console) -> Path:
         log.open("w") as record,
         Progress(*columns, console=console) as progress,
         subprocess.Popen(
-            _pip("wheel", "-v", "--no-build-isolation", "--no-cache-dir", "-w", scratch, RELEASE),
+            _pip(
+                "wheel", "-v", "--no-build-isolation", "--no-cache-dir", "-w", scratch, _source(Path(scratch))
+            ),
             env=_environment(),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -117,6 +123,20 @@ def _build(folder: Path, console: Console) -> Path:
             raise StarloomError(f"Horovod did not build. The compiler's output is in {log}.")
         [wheel] = Path(scratch).glob("*.whl")
         return wheel.rename(folder / wheel.name)
+
+
+def _source(scratch: Path) -> str:
+    """What pip is to build. Only Horovod's code for GPUs needs a change."""
+    if not os.environ.get("HOROVOD_GPU_OPERATIONS"):
+        return RELEASE
+    command = _pip("download", "--no-build-isolation", "--dest", str(scratch), RELEASE)
+    fetched = subprocess.run(command, env=_environment(), capture_output=True, text=True, check=False)
+    if fetched.returncode:
+        raise StarloomError(f"Horovod's source could not be fetched:\n{fetched.stderr}")
+    shutil.unpack_archive(next(scratch.glob("*.tar.gz")), scratch, filter="data")
+    [operations] = scratch.glob("*/horovod/tensorflow/mpi_ops.cc")
+    operations.write_text(_STREAM_CALL.sub(_STREAM_HANDLE, operations.read_text()))
+    return str(operations.parents[2])
 
 
 def _environment() -> dict[str, str]:

@@ -155,8 +155,8 @@ class _Planning:
     def _press_high(self, job: Demand) -> bool:
         """Two kinds of auto job make way though they are high, if that makes it fit.
 
-        Those without a GPU, for one that needs their node's cores to use its own. And those that passed it when
-        it had waited too long, so that nothing need stand idle for it meanwhile.
+        Those without a GPU, for one that needs their node's cores. And those that passed it when it had
+        waited too long, so that nothing need stand idle for it meanwhile.
         """
         overdue = job.since + self._cluster.patience
 

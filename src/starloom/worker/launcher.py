@@ -108,7 +108,10 @@ class Launcher:
                 reading, writing = os.pipe()
                 arguments = Seat(rank, size, local_size, address, listener), writing, os.getpid()
                 worker = multiprocessing.get_context("fork").Process(target=self._work, args=arguments)
+                # A SIGTERM that came before the worker had let go of our handler would be lost.
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
                 worker.start()
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
                 self._workers[rank] = worker
                 os.close(writing)
                 output = open(reading, errors="replace")  # noqa: SIM115
@@ -119,6 +122,7 @@ class Launcher:
 
     def _work(self, seat: Seat, output: int, launcher: int) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != launcher:
             return
