@@ -269,6 +269,8 @@ def test_after_an_upgrade_the_chart_serves_the_model_as_warm_pods_score_it(relea
     work = Predict(model="demo-ctr", samples=news.pin(["dataset://rows"]), output=f"{bucket}/scores.parquet")
     assert ended(news, news.start(work).id).state == "succeeded"
 
+    assert news.datasets.audit("rows")[0].action == "mount"
+
     used = release.await_warm("news", 2)
     assert [(each.kind, each.high) for each in news.cluster().usage] == [("cpu", 0.5)]
     job_id = news.start(work, Resources(workers=2)).id

@@ -91,7 +91,7 @@ def routes(catalog: Catalog) -> APIRouter:
     def audit(
         caller: Who,
         dataset: str | None = None,
-        before: Annotated[int, Query(ge=0, lt=2**63)] = 2**63 - 1,
+        before: Annotated[int, Query(ge=0, lt=2**31)] = 2**31 - 1,
         limit: Limit = 100,
     ) -> list[AuditView]:
         """The newest first: all of it for administrators, and their datasets' part for owners."""
