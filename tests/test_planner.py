@@ -163,6 +163,12 @@ def test_a_job_with_a_range_shrinks_and_grows_back_once_it_has_run_a_while():
     assert sizes == [0, 3, 3, 0, 8]
 
 
+def test_a_job_is_not_restarted_only_to_come_back_the_same():
+    """It would not borrow beyond its quota while a job without GPUs waits for the same node."""
+    jobs = [job(1, 2, "auto", most=8, a=4), job(2, 30, shape=CORE, a=30), job(3, 30, shape=CORE)]
+    assert plan(Cluster([BOTH], jobs, quotas(s=4), now=Cluster.grow_after)).evictions == {}
+
+
 def test_warm_workers_take_what_jobs_leave_of_the_quota_and_a_job_goes_where_they_are():
     found = [
         Node(name, Amounts(millicores=cores * 1000), frozenset(["cpu"]))

@@ -6,6 +6,7 @@ It admits whole jobs, and never knows how long one will run.
 import heapq
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 from starloom.cluster.quotas import Ledger, is_overdue
@@ -109,18 +110,27 @@ class _Planning:
                 heapq.heappush(turns, (borrowed[account], queue[0].id, account))
 
     def grow(self) -> None:
-        """Restart a job that has fewer workers than it could use, when no job waits for them."""
-        cluster, ledger = self._cluster, self._ledger
-        wanted = {job.shape.kind for job in self._queued if job.id not in self.plan.starts}
+        """When all is at rest, restart one job that would come back with more workers, at no other's cost."""
+        cluster = self._cluster
+        if self.plan.starts or len(self._staying) < len(self._running) or self.plan.evictions:
+            return
+        wanted = {job.shape.kind for job in self._queued}
         for job in self._staying:
-            if job.min_workers == job.max_workers or job.shape.kind in wanted:
+            if job.shape.kind in wanted or job.workers == job.max_workers:
                 continue
-            more = min(job.max_workers - job.workers, self._now.total(job.shape))
-            if job.priority == "high":
-                more = ledger.workers_left(job.account, job.shape.size, more)
-            if more and cluster.now - job.since >= cluster.grow_after and job.id not in self.plan.evictions:
-                self.plan.evictions[job.id] = f"It grows from {job.workers} to {job.workers + more} workers."
-                wanted.add(job.shape.kind)  # one at a time, since it takes whatever is free when it is back
+            has_quota = job.priority != "high" or self._ledger.left(job.account) >= job.shape.size
+            if has_quota and self._now.total(job.shape) and cluster.now - job.since >= cluster.grow_after:
+                again = replace(job, placement={}, since=cluster.now)
+                trial = _Planning(
+                    replace(cluster, jobs=[again if each is job else each for each in cluster.jobs])
+                )
+                trial.admit_high()
+                trial.admit_low()
+                if (
+                    more := sum(trial.plan.starts.get(job.id, {}).values())
+                ) > job.workers and not trial.plan.evictions:
+                    self.plan.evictions[job.id] = f"It grows from {job.workers} to {more} workers."
+                    return
 
     def fill_pools(self) -> None:
         for pool in self._cluster.pools:
