@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from starloom.spec.resources import CPU, SLOT, Priority
@@ -37,6 +38,7 @@ def in_sizes(kind: str, quota: int) -> int:
     return quota * 1000 if kind == CPU else quota
 
 
+@lru_cache(maxsize=1024)
 def in_words(kind: str, size: float) -> str:
     count = size / in_sizes(kind, 1)
     noun = {CPU: "core", SLOT: "job slot", "gpu": "GPU"}.get(kind, f"{kind} GPU")
@@ -55,7 +57,7 @@ class Node(NamedTuple):
     closed: str | None = None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Demand:
     """A job that waits or runs. A lower id is an older job."""
 
@@ -77,16 +79,16 @@ class Demand:
     #: The image of the warm workers that could run it.
     image: str | None = None
 
-    @property
+    @cached_property
     def workers(self) -> int:
         """Those that it has, or the fewest that it needs."""
         return sum(self.placement.values()) or self.min_workers
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.workers * self.shape.size
 
-    @property
+    @cached_property
     def account(self) -> tuple[str, str]:
         return self.space, self.shape.kind
 
