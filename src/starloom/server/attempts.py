@@ -80,11 +80,9 @@ class Attempts:
                     self.paused[job_id] = until, f"It could not be started, and will be soon again. {error}"
             self._release(handle)
 
-    def tend(self, job_id: int, *, is_draining: bool) -> bool:
-        """Gives whether it has ended."""
-        with self.catalog.transaction() as session:
-            job = jobs.find(session, job_id)
-            attempt, handle = job.attempts[-1], self._handle(job)
+    def tend(self, job: Job, *, is_draining: bool) -> bool:
+        """Gives whether it has ended. Without news, it leaves the catalog alone."""
+        job_id, attempt, handle = job.id, job.attempts[-1], self._handle(job)
         if job.failure or attempt.eviction or is_draining:
             self.backend.stop(handle)
         # Observed before the manifests are read, so that an ended attempt's are all seen.

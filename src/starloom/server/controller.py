@@ -8,9 +8,8 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import partial
+from functools import cache, partial
 
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from starloom.errors import StarloomError
@@ -20,8 +19,7 @@ from starloom.server.catalog import Catalog
 from starloom.server.databases import StandbyError
 from starloom.server.releases import Announcer
 from starloom.server.scheduling import Scheduler
-from starloom.server.tables import Attempt, Job, now
-from starloom.spec.api import STARTED_STATES
+from starloom.server.tables import Job, now
 from starloom.spec.work import Failure, Standing
 
 log = logging.getLogger(__name__)
@@ -44,10 +42,11 @@ class Controller:
     def tick(self) -> int:
         """One pass. Gives how many jobs the server has to stay up for."""
         with self._catalog.transaction() as session:
+            objection_to = cache(partial(mounts.objection, session))
             for job in jobs.active(session):
                 if job.deadline and now() > job.deadline:
                     jobs.stop(job, Failure(cause="timeout", message="It ran out of time."))
-                if objection := mounts.objection(session, job):
+                if objection := objection_to(job.user, job.space, tuple(job.datasets)):
                     jobs.stop(job, Failure(cause="cancel", message=objection))
         tended = self.tend()
         return len(tended) if self.draining else self._admit()
@@ -56,12 +55,10 @@ class Controller:
         """The cheap part of a pass, for the jobs that have workers. Gives whether each one's have ended."""
         self._tending = {job_id: work for job_id, work in self._tending.items() if not work.done()}
         with self._catalog.transaction() as session:
-            started = session.scalars(
-                select(Job.id).where(Job.state.in_(STARTED_STATES)).order_by(Job.id)
-            ).all()
+            started = {job.id: job for job in jobs.started(session)}
         fresh = {
-            job_id: self._begin(job_id, partial(self._attempts.tend, job_id, is_draining=self.draining))
-            for job_id in started
+            job_id: self._begin(job_id, partial(self._attempts.tend, job, is_draining=self.draining))
+            for job_id, job in started.items()
             if job_id not in self._tending
         }
         self._tending |= fresh
@@ -83,20 +80,12 @@ class Controller:
                     job.waiting_for = reason
                 if job.id in decided.evictions:
                     job.attempts[-1].eviction = decided.evictions[job.id]
-        # The next plan must know of them all.
-        wait(
-            [
-                self._begin(id_, partial(self._attempts.start, id_, where))
-                for id_, where in decided.starts.items()
-            ]
-        )
+        starts = [
+            self._begin(id_, partial(self._attempts.start, id_, at)) for id_, at in decided.starts.items()
+        ]
+        wait(starts)  # the next plan must know of them all
         with self._catalog.transaction() as session:
-            underway = {
-                attempt.name
-                for attempt in session.scalars(
-                    select(Attempt).join(Job).where(Job.state.in_(STARTED_STATES), Attempt.ended.is_(None))
-                )
-            }
+            underway = {job.attempts[-1].name for job in jobs.started(session)}
         try:
             self._scheduler.backend.tidy(underway, decided.pools)
         except StarloomError as error:

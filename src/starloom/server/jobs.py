@@ -1,13 +1,13 @@
 """Jobs in the catalog: finding, stopping and describing them."""
 
 from sqlalchemy import select
-from sqlalchemy.orm import Session, object_session, selectinload
+from sqlalchemy.orm import Session, joinedload, object_session, selectinload
 
 from starloom.errors import NotFoundError
 from starloom.server import datasets, streams, versions
 from starloom.server.people import Caller
-from starloom.server.tables import Airflow, Dataset, Job, now
-from starloom.spec.api import ACTIVE_STATES, AttemptView, JobState, JobView, UserOwner
+from starloom.server.tables import Airflow, Attempt, Dataset, Job, now
+from starloom.spec.api import ACTIVE_STATES, STARTED_STATES, AttemptView, JobState, JobView, UserOwner
 from starloom.spec.work import Failure, OwnSpec
 
 WITHHELD = "may quote rows of a dataset or a drive, so it is shown only to those who may read them."
@@ -24,6 +24,12 @@ def find(session: Session, job_id: int) -> Job:
 def active(session: Session) -> list[Job]:
     query = select(Job).where(Job.state.in_(ACTIVE_STATES)).order_by(Job.id)
     return list(session.scalars(query.options(selectinload(Job.attempts))))
+
+
+def started(session: Session) -> list[Job]:
+    """Those that have workers, with what the controller reads of them outside a transaction."""
+    loaded = selectinload(Job.attempts).immediateload(Attempt.job), joinedload(Job.store)
+    return list(session.scalars(select(Job).where(Job.state.in_(STARTED_STATES)).options(*loaded)))
 
 
 def stop(job: Job, why: Failure) -> None:

@@ -11,7 +11,7 @@ from starloom.errors import NotFoundError, StarloomError
 from starloom.server import datasets, drives
 from starloom.server.catalog import Catalog
 from starloom.server.people import Caller
-from starloom.server.tables import Blob, DatasetVersion, Job
+from starloom.server.tables import Blob, DatasetVersion
 from starloom.spec import locations
 from starloom.spec.access import Links
 from starloom.spec.snapshot import File, Snapshot
@@ -73,12 +73,12 @@ def record(session: Session, caller: Caller, labels: Iterable[str], purpose: str
         caller.record(session, "mount", f"{label} {purpose}", label.partition("@")[0])
 
 
-def objection(session: Session, job: Job) -> str | None:
-    """Why a job's user may no longer run it."""
+def objection(session: Session, user: str, space: str, labels: Iterable[str]) -> str | None:
+    """Why a user may no longer run a job in a space, on these dataset versions."""
     try:
-        Caller.named(session, job.user).enter(job.space, "member")
-        for label in job.datasets:
-            datasets.find_version(session, job.user, label)
+        Caller.named(session, user).enter(space, "member")
+        for label in labels:
+            datasets.find_version(session, user, label)
     except StarloomError as error:
         return f"Its user's access has ended. {error}"
     return None

@@ -75,12 +75,9 @@ class KubernetesBackend:
                     f"resources.gpu: name a type. The cluster has {', '.join(types) or 'no GPUs'}."
                 )
             resources = resources.model_copy(update={"gpu": types[0]})
-        is_worth_it = self.is_admitted_elsewhere or self._has_rdma_for(resources, nodes)
-        return (
-            resources
-            if is_worth_it or resources.gdr == "required"
-            else resources.model_copy(update={"gdr": "off"})
-        )
+        if resources.gdr == "preferred" and not self._has_rdma_for(resources, nodes):
+            return resources.model_copy(update={"gdr": "off"})
+        return resources
 
     def request(self, resources: Resources, *, is_background: bool) -> Request:
         image = objects.image_of(self._site, resources) if self._could_be_warm(resources) else None
@@ -139,12 +136,8 @@ class KubernetesBackend:
 
     def observe(self, attempt: Handle, cursor: Cursor) -> Observation | None:
         observer = self._observer(attempt)
-        if (
-            (seen := observer.observe(cursor)) is None
-            or seen.outcome
-            or observer.is_stopping
-            or self._mirror.trouble
-        ):
+        seen = observer.observe(cursor)
+        if seen is None or seen.outcome or observer.is_stopping or self._mirror.trouble:
             return seen
         try:
             if len(pods := observer.pods()) == attempt.layout.pods and observer.was_started_here:
@@ -175,17 +168,17 @@ class KubernetesBackend:
     def tidy(self, active: Collection[str], pools: Mapping[tuple[str, str], Placement]) -> None:
         if self._mirror.trouble:
             return
-        for name in {*self._mirror.jobs.groups(), *self._mirror.pods.groups()}.difference(
-            active, [WARM_GROUP]
-        ):
+        found = {*self._mirror.jobs.groups(), *self._mirror.pods.groups()}
+        for name in found.difference(active, [WARM_GROUP]):
             self._reap(name)
         self._warm.keep(pools)
 
     def _has_rdma_for(self, resources: Resources, nodes: Sequence[Node]) -> bool:
         """Not if devices are too few for it, or would have it spread when one node could hold it."""
-        if Room.at_best(nodes).total(objects.shape_of(self._site, resources)) < (
-            resources.min_workers or resources.workers
-        ):
+        if self.is_admitted_elsewhere:
+            return True  # its nodes may not exist yet
+        most = Room.at_best(nodes).total(objects.shape_of(self._site, resources))
+        if most < (resources.min_workers or resources.workers):
             return False
         holders = [
             node.capacity
@@ -220,15 +213,11 @@ class KubernetesBackend:
         nodes = [node for node, workers in layout.placement.items() for _ in range(workers)]
         for index, pod in pods.items():
             if pod.is_gated and not pod.is_leaving:
-                others = [
-                    gate for gate in pod.found["spec"]["schedulingGates"] if gate["name"] != objects.GATE
-                ]
-                spec = objects.on_node(nodes[index * layout.workers // layout.pods]) | {
-                    "schedulingGates": others
-                }
-                self._mirror.pods.put(
-                    self._api.call("PATCH", "pods", pod.namespace, pod.name, {"spec": spec})
-                )
+                spec = objects.on_node(nodes[index * layout.workers // layout.pods])
+                gates = pod.found["spec"]["schedulingGates"]
+                spec["schedulingGates"] = [gate for gate in gates if gate["name"] != objects.GATE]
+                opened = self._api.call("PATCH", "pods", pod.namespace, pod.name, {"spec": spec})
+                self._mirror.pods.put(opened)
 
     def _reap(self, attempt: str) -> None:
         for job in self._mirror.jobs.group(attempt):

@@ -117,11 +117,8 @@ class Observer:
     def _why_stuck(self, pod: Pod) -> Failure | None:
         if pod.is_held and not (self.was_started_here or self.is_stopping):
             return Failure(cause="stopped", message="Its server went away while starting it.")
-        if (
-            pod.is_running
-            and time.monotonic() - self._running.setdefault(pod.name, time.monotonic())
-            > _FIRST_REPORT_SECONDS
-        ):
+        now = time.monotonic()
+        if pod.is_running and now - self._running.setdefault(pod.name, now) > _FIRST_REPORT_SECONDS:
             return Failure(cause="crash", message=f"Pod {pod.name} runs, and has said nothing.")
         return pod.stuck(time.time(), self._site)
 
@@ -152,11 +149,8 @@ class Observer:
         """Only an event says why a Job's pods are refused."""
         selector = f"involvedObject.name={self._name},reason=FailedCreate"
         with suppress(StarloomError, IndexError):
-            return str(
-                self._api.call("GET", "events", self._namespace, fieldSelector=selector)["items"][-1][
-                    "message"
-                ]
-            )
+            events = self._api.call("GET", "events", self._namespace, fieldSelector=selector)["items"]
+            return str(events[-1]["message"])
         return ""
 
 

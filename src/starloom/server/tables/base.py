@@ -1,6 +1,8 @@
 """Column types, and what the tables share."""
 
+import json
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any, ClassVar
 
 from pydantic import TypeAdapter
@@ -30,9 +32,10 @@ class _Moment(TypeDecorator[datetime]):
         return value and value.replace(tzinfo=UTC)
 
 
-def document(schema: Any) -> TypeDecorator[Any]:
-    """A JSON column that holds one of our schemas."""
+def document(schema: Any, *, remembered: int = 0) -> TypeDecorator[Any]:
+    """A JSON column that holds one of our schemas. The last `remembered` values are not validated again."""
     adapter: TypeAdapter[Any] = TypeAdapter(schema)
+    from_text = lru_cache(remembered)(lambda text: adapter.validate_python(json.loads(text)))
 
     class Document(TypeDecorator[Any]):
         impl = JSON(none_as_null=True)
@@ -42,7 +45,9 @@ def document(schema: Any) -> TypeDecorator[Any]:
             return None if value is None else adapter.dump_python(value, mode="json")
 
         def process_result_value(self, value: Any, dialect: Dialect) -> Any:
-            return None if value is None else adapter.validate_python(value)
+            if value is None:
+                return None
+            return from_text(json.dumps(value)) if remembered else adapter.validate_python(value)
 
     return Document()
 

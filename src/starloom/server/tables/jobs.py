@@ -79,7 +79,8 @@ class Job(Base):
     subject: Mapped[str] = mapped_column(index=True)
     #: Of a stream: the job that it took over from.
     replaces: Mapped[int | None]
-    work: Mapped[Work] = mapped_column(document(Work))
+    #: Each pass of the controller reads every active job's.
+    work: Mapped[Work] = mapped_column(document(Work, remembered=12_000))
     resources: Mapped[Resources] = mapped_column(document(Resources))
     code: Mapped[dict[str, str]] = mapped_column(JSON, deferred=True)
     owner: Mapped[Owner] = mapped_column(document(Owner))
