@@ -172,7 +172,7 @@ def test_a_rare_json_column_is_found_and_a_misspelt_one_is_refused(tmp_path):
         ("a.ffm", "1 0:1:1\n0 0:1:1 0:2:1\n", 'line 2: id "field_0" has 2 values; expected one.'),
         ("a.svm", "# note\n1 1:1\n0 1:one\n", "line 3: a label or a value is not a number"),
         ("a.svm", "1 1:1\n0 1:1 2:\n", 'line 2: "2:" is not index:value'),
-        ("a.orc.gz", gzip.compress(b"ORC"), "is ORC inside gzip"),
+        ("a.orc.gz", gzip.compress(b"ORC", mtime=0), "is ORC inside gzip"),
     ],
 )
 def test_a_malformed_row_is_named(tmp_path, name, content, message):
