@@ -3,7 +3,7 @@ BIN := .venv/bin
 # uv lives in its own small environment, so that it is there before .venv is.
 UV := .venv/bootstrap/bin/uv
 
-.PHONY: setup demo test test-live lint format lock
+.PHONY: setup demo test test-live live-airflow live-others lint format lock
 
 setup: .venv/installed
 	$(BIN)/starloom install-horovod
@@ -25,10 +25,21 @@ demo: setup
 test: setup
 	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/live --ignore tests/testbed
 
-# Installing needs the network. The rest run with their servers in a private one.
+# Two lanes side by side, since much of this is waiting. Each has its servers in a private network.
 test-live: setup
+	$(BIN)/python -m tests.testbed install
+	$(MAKE) --jobs 2 --keep-going --output-sync live-airflow live-others
+
+PRIVATE_PYTEST := $(BIN)/python -m tests.testbed run $(BIN)/pytest
+UNDER_AIRFLOW := $(addprefix tests/live/,test_airflow.py test_online_flows.py test_data_flows.py)
+
+live-airflow:
+	$(PRIVATE_PYTEST) $(UNDER_AIRFLOW)
+
+# Installing needs the real network.
+live-others:
 	$(BIN)/pytest tests/live/test_install.py
-	$(BIN)/python -m tests.testbed run $(BIN)/pytest tests/live tests/testbed --ignore tests/live/test_install.py
+	$(PRIVATE_PYTEST) tests/live tests/testbed $(addprefix --ignore ,$(UNDER_AIRFLOW) tests/live/test_install.py)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -88,8 +88,7 @@ def ended(up, dag, count, seconds=150):
 def backfill(up, dag, hours, **options):
     dates = {"from_date": START.isoformat(), "to_date": (START + timedelta(hours=hours - 1)).isoformat()}
     eventually(lambda: up.http.get(f"/dags/{dag}").is_success)
-    with up.frozen("scheduler", "dag-processor", "triggerer"):  # on SQLite, it fails if another writes
-        up.call("POST", "/backfills", json={"dag_id": dag, **dates, **options})
+    up.call("POST", "/backfills", json={"dag_id": dag, **dates, **options})
     up.unpause(dag)
 
 

@@ -37,6 +37,7 @@ DEBIAN_PACKAGES = (
     "libjsr311-api-java",
     "openssl",
     "postgresql-15",
+    "procps",
     "python3.11-venv",
     "radosgw",
     "runc",
