@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # uv lives in its own small environment, so that it is there before .venv is.
 UV := .venv/bootstrap/bin/uv
+# The tests start hundreds of processes, and each would compile Starloom's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-live live-airflow live-others lint format lock
+.PHONY: setup demo test test-live lint format lock
 
 setup: .venv/installed
 	$(BIN)/starloom install-horovod
@@ -25,21 +27,10 @@ demo: setup
 test: setup
 	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/live --ignore tests/testbed
 
-# Two lanes side by side, since much of this is waiting. Each has its servers in a private network.
+# Installing needs the network. The rest run with their servers in a private one.
 test-live: setup
-	$(BIN)/python -m tests.testbed install
-	$(MAKE) --jobs 2 --keep-going --output-sync live-airflow live-others
-
-PRIVATE_PYTEST := $(BIN)/python -m tests.testbed run $(BIN)/pytest
-UNDER_AIRFLOW := $(addprefix tests/live/,test_airflow.py test_online_flows.py test_data_flows.py)
-
-live-airflow:
-	$(PRIVATE_PYTEST) $(UNDER_AIRFLOW)
-
-# Installing needs the real network.
-live-others:
 	$(BIN)/pytest tests/live/test_install.py
-	$(PRIVATE_PYTEST) tests/live tests/testbed $(addprefix --ignore ,$(UNDER_AIRFLOW) tests/live/test_install.py)
+	$(BIN)/python -m tests.testbed run $(BIN)/pytest tests/live tests/testbed --ignore tests/live/test_install.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

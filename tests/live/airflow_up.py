@@ -44,7 +44,11 @@ class Up:
         self.process.communicate(timeout=120)
 
     def call(self, method, path, **options):
-        answer = self.http.request(method, path, **options)
+        # On SQLite, Airflow's audit entry can wait for a lock whose holder waits for the event loop that the
+        # entry blocks. After 5 s it answers 500, having done nothing.
+        for _ in range(3):
+            if (answer := self.http.request(method, path, **options)).status_code != 500:
+                break
         assert answer.is_success, answer.text
         return answer.json() if answer.content else None
 

@@ -33,25 +33,30 @@ def repository(tmp_path):
     return copy
 
 
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    """Only the first test installs the libraries. Each installs Starloom anew, and Horovod."""
+    run(UV, "venv", "--python", sys.executable, path := tmp_path_factory.mktemp("environment"))
+    yield path
+    shutil.rmtree(path)
+
+
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_starloom_runs_the_demo(repository, tmp_path, source):
+def test_an_installed_starloom_runs_the_demo(repository, environment, tmp_path, source):
     url = f"git+{repository.as_uri()}"
     if source == "wheel":
         run(UV, "build", "--python", sys.executable, "--out-dir", tmp_path / "dist", cwd=repository)
         url = next(tmp_path.glob("dist/*.whl")).as_uri()
-    environment = tmp_path / "environment"
-    run(UV, "venv", "--python", sys.executable, environment)
-    pins = ROOT / "requirements.txt"
+    run(UV, "pip", "uninstall", "--python", environment, "starloom", "horovod")
     run(
         UV,
         "pip",
         "install",
         "--python",
         environment,
-        "--compile-bytecode",
         "-c",
-        pins,
+        ROOT / "requirements.txt",
         f"starloom[all] @ {url}",
     )
     shutil.rmtree(repository)
@@ -65,4 +70,3 @@ def test_an_installed_starloom_runs_the_demo(repository, tmp_path, source):
         assert (result["model"], result["published"]) == ("demo-ctr@1", True)
     finally:
         run(program, "server", "stop", **options)
-        shutil.rmtree(environment)

@@ -100,7 +100,7 @@ class LocalAirflow:
             "CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(self._password_file),
             "DAG_PROCESSOR__DAG_BUNDLE_CONFIG_LIST": json.dumps(bundles),
             # Never the database of another Airflow that the user's shell is set up for.
-            "DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{self.folder / 'airflow.db'}?timeout=60",
+            "DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{self.folder / 'airflow.db'}",
             "DATABASE__SQL_ALCHEMY_CONNECT_ARGS": "starloom.cli.airflow_sqlite.CONNECT_ARGUMENTS",
         }
         return {

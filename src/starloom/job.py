@@ -1,0 +1,129 @@
+"""For a command or function that Starloom runs: its inputs, metrics, checkpoints and notice to leave.
+
+This needs only Python's own library, so any environment can import it. Outside a job it acts as the only
+worker of one that is never preempted, and keeps nothing. It talks to its worker through a folder.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+rank = int(os.environ.get("RANK", 0))
+size = int(os.environ.get("WORLD_SIZE", 1))
+local_rank = int(os.environ.get("LOCAL_RANK", 0))
+
+_desk = Path(os.environ["STARLOOM_DESK"]) if "STARLOOM_DESK" in os.environ else None
+_metrics: dict[str, float] = {}
+_seconds: dict[str, float] = {}
+
+
+def mounted(name: str) -> Path:
+    """The folder that holds one of the job's `inputs`."""
+    if "STARLOOM_INPUTS" not in os.environ:
+        raise LookupError(
+            f'"{name}" cannot be mounted outside a job, unless STARLOOM_INPUTS names its parent.'
+        )
+    root = Path(os.environ["STARLOOM_INPUTS"])
+    if not (root / name).is_dir():
+        raise LookupError(f'The job has no input "{name}". It has {sorted(p.name for p in root.glob("*/"))}.')
+    return root / name
+
+
+def report(**metrics: SupportsFloat) -> None:
+    """Worker 0's latest values are the job's progress, and in the end its version's metrics."""
+    _metrics.update({name: float(value) for name, value in metrics.items()})
+    _write("metrics", _metrics)
+
+
+def pulse() -> None:
+    """Say that work is getting done, as printing and reporting do. A job that does none has stalled."""
+    if _desk:
+        os.utime(_desk)
+
+
+@contextmanager
+def timing(activity: str) -> Iterator[None]:
+    """Count some time as "input" or "communication". The rest counts as compute."""
+    began = time.perf_counter()
+    try:
+        yield
+    finally:
+        spend(activity, time.perf_counter() - began)
+
+
+def spend(activity: str, seconds: float) -> None:
+    """As `timing`, for time that was measured otherwise."""
+    if activity not in ("input", "communication"):
+        raise ValueError(f'An activity is "input" or "communication", and not {activity!r}.')
+    _seconds[activity] = _seconds.get(activity, 0) + seconds
+    _write("seconds", _seconds)
+
+
+def restored() -> Path | None:
+    """The folder that was last saved, if this is not the job's first attempt."""
+    return Path(folder) if (folder := os.environ.get("STARLOOM_RESTORED")) else None
+
+
+def is_preempted() -> bool:
+    """Whether the job must leave. A program that has once asked gets no SIGTERM, and 30 s to save."""
+    if _desk and not (_desk / "patient").exists():
+        (_desk / "patient").touch()
+    return bool(_desk and (_desk / "stop").exists())
+
+
+def wants_checkpoint() -> bool:
+    """Whether to save now: on worker 0, when `checkpoints.every` has passed or the job is preempted."""
+    return (is_preempted() or bool(_desk and (_desk / "due").exists())) and rank == 0
+
+
+@contextmanager
+def saving() -> Iterator[Path]:
+    """Gives an empty folder, whose files then become one checkpoint. If preempted, the attempt ends there."""
+    if rank:
+        raise RuntimeError(f"Only worker 0 saves, and this is worker {rank}. Gather the state there.")
+    with tempfile.TemporaryDirectory(dir=_desk) as scratch:
+        (folder := Path(scratch, "files")).mkdir()
+        yield folder
+        if _desk:
+            folder.rename(_desk / "saved")
+            while (_desk / "saved").exists():
+                time.sleep(0.01)
+
+
+def finish(value: Any) -> None:
+    """Worker 0's value, which must fit in JSON, is part of the job's result."""
+    _write("value", value)
+
+
+def _write(name: str, value: Any) -> None:
+    if _desk:
+        with tempfile.NamedTemporaryFile("w", dir=_desk, delete=False) as file:
+            json.dump(value, file, default=_plain)
+        os.replace(file.name, _desk / name)
+
+
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"A result must fit in JSON, and this holds a {type(value).__name__}.")
+    return value.tolist()
+
+
+def _confess(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+    """At once, because exiting takes long enough for the peers that it brings down to be blamed."""
+    sys.__excepthook__(kind, error, traceback)
+    _write(f"error-{os.getpid()}", f"{kind.__name__}: {error}")
+
+
+if _desk:
+    sys.excepthook = _confess
+    faulthandler.register(signal.SIGUSR1, (_desk / f"stack-{os.getpid()}").open("w"))

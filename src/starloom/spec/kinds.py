@@ -1,0 +1,36 @@
+"""The three kinds of spec, which are told apart by their keys."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from starloom.errors import SpecError
+from starloom.spec.command import CommandSpec
+from starloom.spec.job import Spec
+from starloom.spec.supervised import SupervisedSpec
+
+AnySpec = Spec | SupervisedSpec | CommandSpec
+
+_TITLES = {Spec: "a feed model", SupervisedSpec: "a supervised model", CommandSpec: "a command"}
+
+
+def kind_of(given: Any) -> type[AnySpec]:
+    if isinstance(given, AnySpec):
+        return type(given)
+    keys = given if isinstance(given, Mapping) else {}
+    return SupervisedSpec if "task" in keys else CommandSpec if "command" in keys else Spec
+
+
+#: For a field that holds any of them.
+SomeSpec = Annotated[AnySpec, BeforeValidator(lambda given: kind_of(given).model_validate(given))]
+
+
+def as_feed(spec: AnySpec) -> Spec:
+    if not isinstance(spec, Spec):
+        raise SpecError(f'"{spec.name}" is {title_of(spec)}, and this works only with a feed model.')
+    return spec
+
+
+def title_of(spec: AnySpec) -> str:
+    return _TITLES[type(spec)]
