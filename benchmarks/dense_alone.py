@@ -6,22 +6,17 @@ import time
 import numpy as np
 
 from starloom.feed.decoding import LABELS, WEIGHTS
-from starloom.feed.layout import groups_of
-from starloom.feed.network import build_model, loss_of
-from starloom.feed.optimizers import dense_optimizer
+from starloom.feed.network import build_replica
 from starloom.spec.job import Spec
-from starloom.training.replica import TrainingReplica, tensor_buffer
+from starloom.training.tensors import tensor_buffer
 
 WARM_UP_STEPS, STEPS = 16, 400
 
 
 def main() -> None:
     spec = Spec.model_validate_json(sys.argv[1])
-    rows, model, random = spec.training.batch_size, build_model(spec), np.random.default_rng(0)
-    replica = TrainingReplica(
-        model, dense_optimizer(spec), loss_of(spec), [g.name for g in groups_of(spec)], 0
-    )
-    inputs = {tensor.name: tensor_buffer((rows, *tensor.shape[1:])) for tensor in model.inputs}
+    rows, replica, random = spec.training.batch_size, build_replica(spec), np.random.default_rng(0)
+    inputs = {tensor.name: tensor_buffer((rows, *tensor.shape[1:])) for tensor in replica.model.inputs}
     for array in inputs.values():
         array[:] = random.normal(0, 0.1, array.shape)
     targets = {LABELS: np.float32(random.random((rows, 1)) < 0.25), WEIGHTS: np.ones(rows, np.float32)}

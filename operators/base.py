@@ -17,6 +17,8 @@ from starloom.operators.hook import StarloomHook
 from starloom.spec import locations
 from starloom.spec.access import Access
 from starloom.spec.api import JobView
+from starloom.spec.job import Spec
+from starloom.spec.kinds import AnySpec
 from starloom.spec.loading import LoadedSpec, SpecSource, load_spec
 
 Location = str | os.PathLike[str]
@@ -62,8 +64,9 @@ class StarloomOperator(BaseOperator):
         """Relative paths start from the DAG's file."""
         return Path(dag.fileloc).parent if (dag := self.get_dag()) else Path()
 
-    def load(self, spec: SpecSource | LoadedSpec) -> LoadedSpec:
-        return spec if isinstance(spec, LoadedSpec) else load_spec(spec, self.folder)
+    def load(self, spec: SpecSource | LoadedSpec[AnySpec]) -> LoadedSpec[Spec]:
+        """That of a feed model."""
+        return load_spec(spec, self.folder)
 
     def warn_if_unwatched(self, job: JobView, missed: str) -> None:
         if not job.owner_is_watched:

@@ -17,18 +17,79 @@ from starloom.operators.online import TrainIntervalOperator
 from starloom.operators.sensors import PartitionSensor
 from starloom.operators.streams import PredictStreamOperator, TrainStreamOperator
 from starloom.spec.gate import Gate
-from starloom.spec.loading import SpecSource, load_spec
+from starloom.spec.job import Spec
+from starloom.spec.loading import LoadedSpec, SpecSource, load_spec, load_trainable
 from starloom.spec.schema import suggest
+from starloom.spec.supervised import SupervisedSpec
 
 Locations = Location | Sequence[Location]
 
 _WATCHING: dict[str, Any] = {"schedule": timedelta(minutes=1), "catchup": False, "max_active_runs": 1}
 
 
-def batch_offline(
+def batch_offline(dag_id: str, *, spec: SpecSource, **arguments: Any) -> DAG:
+    """Each run trains a feed model afresh on its own samples, and publishes it if it passes the gate.
+
+    :param spec: a YAML file, relative to the calling file, or a mapping.
+    :param arguments: those of `_train_and_publish`, and of `DAG`, whose `default_args` reach every task.
+    """
+    dag_file = inspect.stack(0)[1].filename
+    return _train_and_publish(dag_id, dag_file, load_spec(spec, Path(dag_file).parent), **arguments)
+
+
+def supervised(dag_id: str, *, spec: SpecSource, **arguments: Any) -> DAG:
+    """As `batch_offline`, for a spec that names a `task`."""
+    dag_file = inspect.stack(0)[1].filename
+    loaded = load_trainable(spec, Path(dag_file).parent)
+    if not isinstance(loaded.spec, SupervisedSpec):
+        raise SpecError(
+            "task: a supervised spec names its task's class. For a feed model, use batch_offline."
+        )
+    return _train_and_publish(dag_id, dag_file, loaded, **arguments)
+
+
+def batch_online(dag_id: str, *, spec: SpecSource, samples: Locations, **arguments: Any) -> DAG:
+    """Each run trains a child of the version before it on the run's own partition.
+
+    :param arguments: those of `TrainIntervalOperator`, and those of `DAG`. `catchup` is on by default.
+    """
+    dag_file, own = inspect.stack(0)[1].filename, _take_out(arguments, TrainIntervalOperator)
+    if not (arguments.get("schedule") and arguments.get("start_date")):
+        raise SpecError("schedule: a lineage needs intervals, so give a `schedule` and a `start_date`.")
+    with _dag(dag_id, dag_file, {"catchup": True} | arguments) as dag:
+        TrainIntervalOperator(task_id="train", spec=spec, samples=samples, **own)
+    return dag
+
+
+def streaming_training(dag_id: str, *, spec: SpecSource, **arguments: Any) -> DAG:
+    """Keep one job training on the spec's `stream`, and check on it every minute.
+
+    :param arguments: those of `TrainStreamOperator`, and those of `DAG`.
+    """
+    own = _take_out(arguments, TrainStreamOperator)
+    with _dag(dag_id, inspect.stack(0)[1].filename, _WATCHING | arguments) as dag:
+        TrainStreamOperator(task_id="train", spec=spec, **own)
+    return dag
+
+
+def streaming_prediction(
+    dag_id: str, *, model: str, requests: str | Mapping[str, Any], scores: str, **arguments: Any
+) -> DAG:
+    """Keep one job scoring the requests of one topic into another, and check on it every minute.
+
+    :param arguments: those of `PredictStreamOperator`, and those of `DAG`.
+    """
+    own = _take_out(arguments, PredictStreamOperator)
+    with _dag(dag_id, inspect.stack(0)[1].filename, _WATCHING | arguments) as dag:
+        PredictStreamOperator(task_id="predict", model=model, requests=requests, scores=scores, **own)
+    return dag
+
+
+def _train_and_publish(
     dag_id: str,
+    dag_file: str,
+    loaded: LoadedSpec[Spec | SupervisedSpec],
     *,
-    spec: SpecSource,
     samples: Locations | None = None,
     validation: Locations | None = None,
     holdout: Locations | None = None,
@@ -42,25 +103,20 @@ def batch_offline(
     hdfs_conn_id: str | None = None,
     **dag_arguments: Any,
 ) -> DAG:
-    """Each run trains a model afresh on its own samples, and publishes it if it passes the gate.
+    """Locations may hold `{start:%Y-%m-%d}` and `{end:...}`, from the run's interval in the DAG's zone.
 
-    Locations may hold `{start:%Y-%m-%d}` and `{end:...}`, from the run's interval in the DAG's zone.
-
-    :param spec: a YAML file, relative to the calling file, or a mapping.
     :param samples: in place of the spec's `data.train`; `validation` likewise.
     :param holdout: what the gate judges on. By default the validation samples.
     :param publish_if: conditions such as `{"auc": ">= 0.7"}`.
     :param wait_for_marker: how long to wait for `_SUCCESS` in each location before it is pinned.
     :param stage_to: a folder in which the training samples are first converted to Parquet.
     :param export_to: a folder that gets a copy of each version's checkpoint.
-    :param dag_arguments: for `DAG`. Its `default_args` reach every task.
     """
-    dag_file = inspect.stack(0)[1].filename
-    loaded = load_spec(spec, Path(dag_file).parent)
     samples, validation = samples or loaded.spec.data.train, validation or loaded.spec.data.validation
     if not samples:
         raise SpecError("samples: say where they are, here or as the spec's data.train.")
-    if publish_if and not (validation or holdout or loaded.spec.data.split):
+    splits = isinstance(loaded.spec, Spec) and loaded.spec.data.split
+    if publish_if and not (validation or holdout or splits):
         raise SpecError("publish_if: a gate needs `validation` or `holdout` samples to judge on.")
     Gate(publish_if or {}).check_metrics(loaded.spec)
 
@@ -114,43 +170,6 @@ def batch_offline(
                 ExportCheckpointOperator(task_id="export", model=model, destination=export_to, **shared)
                 >> publish
             )
-    return dag
-
-
-def batch_online(dag_id: str, *, spec: SpecSource, samples: Locations, **arguments: Any) -> DAG:
-    """Each run trains a child of the version before it on the run's own partition.
-
-    :param arguments: those of `TrainIntervalOperator`, and those of `DAG`. `catchup` is on by default.
-    """
-    dag_file, own = inspect.stack(0)[1].filename, _take_out(arguments, TrainIntervalOperator)
-    if not (arguments.get("schedule") and arguments.get("start_date")):
-        raise SpecError("schedule: a lineage needs intervals, so give a `schedule` and a `start_date`.")
-    with _dag(dag_id, dag_file, {"catchup": True} | arguments) as dag:
-        TrainIntervalOperator(task_id="train", spec=spec, samples=samples, **own)
-    return dag
-
-
-def streaming_training(dag_id: str, *, spec: SpecSource, **arguments: Any) -> DAG:
-    """Keep one job training on the spec's `stream`, and check on it every minute.
-
-    :param arguments: those of `TrainStreamOperator`, and those of `DAG`.
-    """
-    own = _take_out(arguments, TrainStreamOperator)
-    with _dag(dag_id, inspect.stack(0)[1].filename, _WATCHING | arguments) as dag:
-        TrainStreamOperator(task_id="train", spec=spec, **own)
-    return dag
-
-
-def streaming_prediction(
-    dag_id: str, *, model: str, requests: str | Mapping[str, Any], scores: str, **arguments: Any
-) -> DAG:
-    """Keep one job scoring the requests of one topic into another, and check on it every minute.
-
-    :param arguments: those of `PredictStreamOperator`, and those of `DAG`.
-    """
-    own = _take_out(arguments, PredictStreamOperator)
-    with _dag(dag_id, inspect.stack(0)[1].filename, _WATCHING | arguments) as dag:
-        PredictStreamOperator(task_id="predict", model=model, requests=requests, scores=scores, **own)
     return dag
 
 

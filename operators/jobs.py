@@ -22,10 +22,11 @@ from starloom.operators.hook import StarloomHook, client_for
 from starloom.operators.trigger import JobTrigger
 from starloom.spec.api import JobRequest, JobView, TaskOwner
 from starloom.spec.code import bundle
-from starloom.spec.loading import LoadedSpec, SpecSource
+from starloom.spec.kinds import AnySpec
+from starloom.spec.loading import LoadedSpec, SpecSource, load_trainable
 from starloom.spec.resources import Resources
 from starloom.spec.schema import validate
-from starloom.spec.work import Evaluate, Export, Stage, Train, Work
+from starloom.spec.work import Evaluate, Export, Stage, Work, training_of
 
 
 class JobOperator(StarloomOperator):
@@ -110,7 +111,7 @@ def _instance_id(context: Context) -> str:
 
 
 class TrainOperator(JobOperator):
-    """Train a new version of a model. The spec is checked when the DAG is parsed.
+    """Train a new version of a feed or supervised model. The spec is checked when the DAG is parsed.
 
     :param spec: a YAML file, relative to the DAG's file, or a mapping.
     :param samples: a snapshot's id, from `PinSamplesOperator`. So is `validation`.
@@ -121,21 +122,21 @@ class TrainOperator(JobOperator):
     def __init__(
         self,
         *,
-        spec: SpecSource | LoadedSpec,
+        spec: SpecSource | LoadedSpec[AnySpec],
         samples: str | XComArg,
         validation: str | XComArg | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        loaded = self.load(spec)
+        loaded = load_trainable(spec, self.folder)
         loaded.spec.check_validation(validation is not None)
+        loaded.spec.training.check_makes_version()
         self.spec, self.code = loaded.spec, bundle(loaded)
         self.samples: Any = samples
         self.validation: Any = validation
 
     def work(self, context: Context) -> Work:
-        data_end = intervals.interval_of(context)[1]
-        return Train(spec=self.spec, samples=self.samples, validation=self.validation, data_end=data_end)
+        return training_of(self.spec, self.samples, self.validation, intervals.interval_of(context)[1])
 
 
 class StageOperator(JobOperator):
@@ -151,7 +152,7 @@ class StageOperator(JobOperator):
     def __init__(
         self,
         *,
-        spec: SpecSource | LoadedSpec,
+        spec: SpecSource | LoadedSpec[AnySpec],
         destination: Location | XComArg,
         samples: str | XComArg | None = None,
         offsets: Mapping[int, tuple[int, int]] | XComArg | None = None,
@@ -190,7 +191,7 @@ class EvaluateOperator(JobOperator):
 class ExportCheckpointOperator(JobOperator):
     """Copy a version's checkpoint to `destination/NAME/NUMBER`, checking every hash.
 
-    :param portable: write a SavedModel and Parquet tables instead, for use without Starloom.
+    :param portable: for use without Starloom, write a SavedModel and Parquet tables, or a .keras file.
     """
 
     template_fields: Sequence[str] = ("model", "destination")

@@ -21,6 +21,7 @@ from starloom.spec.code import bundle
 from starloom.spec.data import Split
 from starloom.spec.gate import check_interval_spec
 from starloom.spec.job import Spec
+from starloom.spec.kinds import AnySpec
 from starloom.spec.lineage import Interval, moment
 from starloom.spec.loading import LoadedSpec, SpecSource
 from starloom.spec.schema import validate
@@ -56,7 +57,7 @@ class TrainIntervalOperator(JobOperator):
     def __init__(
         self,
         *,
-        spec: SpecSource | LoadedSpec,
+        spec: SpecSource | LoadedSpec[AnySpec],
         samples: Location | XComArg | Sequence[Location],
         validation: Location | XComArg | Sequence[Location] | None = None,
         publish_if: Mapping[str, str] | None = None,

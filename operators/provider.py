@@ -11,6 +11,7 @@ def info() -> dict[str, Any]:
         "name": "Starloom",
         "description": "Train, evaluate and publish models on Horovod workers.",
         "versions": [__version__],
+        "task-decorators": [{"name": "horovod", "class-name": "starloom.operators.commands.horovod_task"}],
         "connection-types": [
             {
                 "connection-type": "starloom",

@@ -13,6 +13,7 @@ from starloom.operators.hook import StarloomHook
 from starloom.spec.api import DagOwner, JobRequest, JobView
 from starloom.spec.code import bundle
 from starloom.spec.gate import Gate
+from starloom.spec.kinds import AnySpec
 from starloom.spec.loading import LoadedSpec, SpecSource, anchored
 from starloom.spec.resources import Resources
 from starloom.spec.schema import validate
@@ -78,7 +79,11 @@ class TrainStreamOperator(StreamOperator):
     """
 
     def __init__(
-        self, *, spec: SpecSource | LoadedSpec, publish_if: Mapping[str, str] | None = None, **kwargs: Any
+        self,
+        *,
+        spec: SpecSource | LoadedSpec[AnySpec],
+        publish_if: Mapping[str, str] | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         loaded, self.publish_if = self.load(spec), dict(publish_if or {})

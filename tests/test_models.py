@@ -7,13 +7,11 @@ import pytest
 from keras import layers, ops
 
 from starloom.errors import DivergedError, SpecError
-from starloom.feed.network import build_model, loss_of
-from starloom.feed.optimizers import dense_optimizer
+from starloom.feed.network import build_replica
 from starloom.spec.loading import load_spec
 from starloom.spec.work import Evaluate, Predict
 from starloom.storage.checkpoints import find_manifest
 from starloom.storage.folder import FolderStore
-from starloom.training.replica import TrainingReplica
 from tests.support.engine import assert_same_state, run_inline, run_workers, state_of
 from tests.support.reference import pairwise_auc
 from tests.support.samples import clicks, spec_for, write_parts
@@ -162,7 +160,7 @@ def test_a_child_goes_on_exactly_where_its_parent_ended(data, tmp_path):
 
 def test_dropout_draws_anew_at_each_step_and_on_each_worker():
     spec = load_spec(spec_for("x", features={"categorical": ["a"]}, model={"dropout": 0.5})).spec
-    replica = TrainingReplica(build_model(spec), dense_optimizer(spec), loss_of(spec), [], seed=0)
+    replica = build_replica(spec)
     batch = (
         {"ids_4": np.ones((64, 1, 4), "f")},
         {"labels": np.ones((64, 1), "f"), "weights": np.ones(64, "f")},

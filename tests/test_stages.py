@@ -33,7 +33,7 @@ def tied(x):
 
 def stages_of(descent, x, *, xla, recompute):
     def trace(x):
-        found = descent.differentiate(x, None, tf.constant([len(x)] * 2, tf.float32), descent.place(1, 0))
+        found = descent.differentiate(x, None, tf.constant([x.shape[0]] * 2, tf.float32), descent.place(1, 0))
         count = len(found.weights)
         spans = [slice(start, start + max(2, count // 4)) for start in range(0, count, max(2, count // 4))]
         results = [tf.concat([tf.reshape(g, [-1]) for g in found.gradients[s]], 0) for s in reversed(spans)]

@@ -112,7 +112,7 @@ def test_resuming_amid_an_epoch_changes_no_bit_and_a_resize_keeps_the_residuals(
     def residuals(ref):
         return [part["residual-0"] for part in Checkpoint(STORES, ref).arrays("exchange")]
 
-    # Plain SGD's weights move by all that is applied. So together with the residuals, they show every gradient.
+    # Plain SGD's weights move by all that is applied. With the residuals, they show every gradient.
     sections["training"] = {"batch_size": 20, "learning_rate": 1e-3, "epochs": 1}
     before = train(tmp_path, {"source": "decode", "pause": 0.03}, 2, **sections)
     after = train(tmp_path, resume=[amid := checkpoint_within(before, ROWS)], **sections)

@@ -30,5 +30,7 @@ horovod.tensorflow.init()
 Checkpointer.build_on = lambda *_: None
 base = CheckpointRef.model_validate_json(parent.read_bytes()) if parent.exists() else None
 assignment = assign(load_spec(spec).spec, output).model_copy(update={"base": base})
-result = starloom.worker.jobs.run_job(assignment, Credentials, Communicator(), Reporter(0, lambda _: None))
+result = starloom.worker.jobs.run_job(
+    assignment, Credentials, Communicator(), Reporter(0, lambda _: None), Path()
+)
 Path(output, "ref.json").write_text(result.checkpoint.model_dump_json())

@@ -1,4 +1,4 @@
-"""A PyTorch DistributedDataParallel script that resumes in the middle of an epoch, on any number of workers."""
+"""A PyTorch DistributedDataParallel script that resumes amid an epoch, on any number of workers."""
 
 import math
 import sys

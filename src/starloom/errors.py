@@ -22,11 +22,15 @@ class TooLargeError(StarloomError):
 
 
 class DivergedError(StarloomError):
-    """The loss or a gradient is no longer a finite number."""
+    """The loss or a gradient is no longer a finite number, or the workers no longer agree."""
 
 
 class DamagedError(StarloomError):
     """A stored object is missing, or is not what its manifest describes."""
+
+
+class CommandError(StarloomError):
+    """A user's command failed on a worker."""
 
 
 class StoppedError(StarloomError):

@@ -6,6 +6,7 @@ import uuid
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +16,10 @@ from starloom.cluster.local import LocalBackend
 from starloom.feed.selection import Selection
 from starloom.home import home
 from starloom.spec.access import Access, Credentials
+from starloom.spec.command import CommandSpec
 from starloom.spec.data import Format
-from starloom.spec.loading import load_spec
-from starloom.spec.work import Assignment, Train
+from starloom.spec.loading import load_any, load_spec
+from starloom.spec.work import Assignment, Run, training_of
 from starloom.storage.checkpoints import Checkpoint, find_manifest
 from starloom.storage.folder import FolderStore
 from starloom.storage.formats.base import Reading
@@ -66,12 +68,13 @@ def decode(location, features, model=None, **data):
 
 def assign(source, scratch, work=None, samples=None, **fields):
     """An assignment to train by a spec or, given `work`, to do that on `samples`."""
-    spec = load_spec(source).spec
-    places = {"samples": samples or spec.data.train, "validation": spec.data.validation}
+    spec = load_any(source).spec
+    if isinstance(spec, CommandSpec):
+        places, work = spec.inputs, work or Run(spec=spec, inputs={name: name for name in spec.inputs})
+    else:
+        places = {"samples": samples or spec.data.train, "validation": spec.data.validation}
+        work = work or training_of(spec, "samples", "validation" if spec.data.validation else None)
     snapshots = {name: pin(locations, STORES.at) for name, locations in places.items() if locations}
-    work = work or Train(
-        spec=spec, samples="samples", validation="validation" if spec.data.validation else None
-    )
     folder = tempfile.mkdtemp(dir=scratch)
     return Assignment(
         job=1,
@@ -87,7 +90,8 @@ def assign(source, scratch, work=None, samples=None, **fields):
 
 def run_inline(*arguments, **fields):
     """With one worker in this process, which is quick once TensorFlow is imported."""
-    return run_job(assign(*arguments, **fields), Credentials, Communicator(), silent())
+    assignment = assign(*arguments, **fields)
+    return run_job(assignment, Credentials, Communicator(), silent(), Path(assignment.folder, "scratch"))
 
 
 def local_attempt(name):

@@ -1,4 +1,4 @@
-"""Running a function on real Horovod ranks, which are forked from one process that has imported TensorFlow."""
+"""Running a function on real Horovod ranks, forked from one process that has imported TensorFlow."""
 
 import json
 import multiprocessing

@@ -27,6 +27,7 @@ DEBIAN_PACKAGES = (
     "conntrack",
     "containerd",
     "containernetworking-plugins",
+    "dataset-fashion-mnist",
     "default-jre-headless",
     "iproute2",
     "iptables",

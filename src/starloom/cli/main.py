@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -30,8 +31,10 @@ from starloom.cli.following import finish
 from starloom.cli.options import Detach, FormatText, Reference, Samples, Workers, format_of
 from starloom.cli.output import AsJson, err
 from starloom.client import Client
-from starloom.errors import StarloomError
+from starloom.errors import SpecError, StarloomError
 from starloom.spec import locations
+from starloom.spec.command import CommandSpec
+from starloom.spec.loading import load_any
 from starloom.spec.resources import Resources
 from starloom.spec.work import Predict
 
@@ -53,7 +56,7 @@ def starloom(
         str | None, typer.Option(help="The space to work in, in place of $STARLOOM_SPACE.")
     ] = None,
 ) -> None:
-    """Train feed models on Horovod workers, from Airflow or from here."""
+    """Train feed and supervised models on Horovod workers, from Airflow or from here."""
     if space:
         os.environ["STARLOOM_SPACE"] = space
 
@@ -61,12 +64,20 @@ def starloom(
 @app.command()
 def train(
     spec: Annotated[Path, typer.Argument(help="A YAML file.")],
+    range_test: Annotated[
+        bool, typer.Option("--range-test", help="Look for a learning rate, and make no version.")
+    ] = False,
     detach: Detach = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train a new version of a model."""
-    client = Client()
-    finish(client, client.train(spec), as_json=as_json, detach=detach)
+    """Train a new version of a feed or supervised model, or run a spec's command."""
+    client, loaded = Client(), load_any(spec)
+    if range_test:
+        if isinstance(loaded.spec, CommandSpec):
+            raise SpecError("--range-test: a command sets its own learning rate.")
+        training = loaded.spec.training.model_copy(update={"range_test": True})
+        loaded = replace(loaded, spec=loaded.spec.model_copy(update={"training": training}))
+    finish(client, client.train(loaded), as_json=as_json, detach=detach)
 
 
 @app.command()

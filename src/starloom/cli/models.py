@@ -31,8 +31,8 @@ def list_versions(
     if as_json:
         show({"models": [version.model_dump(mode="json") for version in versions]}, as_json)
     else:
-        rows = ((v.model, _status(v), v.metrics.get("auc"), v.samples, v.parent, v.created) for v in versions)
-        show_table(["model", "status", "auc", "samples", "parent", "created"], rows)
+        rows = ((v.model, _status(v), _headline(v), v.samples, v.parent, v.created) for v in versions)
+        show_table(["model", "status", "metric", "samples", "parent", "created"], rows)
 
 
 @app.command("show")
@@ -96,7 +96,10 @@ def export(
     model: Reference,
     destination: str,
     portable: Annotated[
-        bool, typer.Option("--portable", help="As a SavedModel and Parquet tables, for use without Starloom.")
+        bool,
+        typer.Option(
+            "--portable", help="For use without Starloom: a SavedModel and tables, or a .keras file."
+        ),
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -104,6 +107,11 @@ def export(
     client, folder = Client(), locations.resolve_output(destination, Path())
     work = Export(model=model, destination=folder, layout="portable" if portable else "checkpoint")
     finish(client, client.start(work), as_json=as_json)
+
+
+def _headline(version: VersionView) -> str | None:
+    known = ((name, value) for name, value in version.metrics.items() if value is not None)
+    return next((f"{name} {value:.4f}" for name, value in known), None)
 
 
 def _show_status(version: VersionView, as_json: bool) -> None:

@@ -14,13 +14,15 @@ from starloom.errors import SpecError, StarloomError
 from starloom.home import home
 from starloom.spec import code
 from starloom.spec.access import Access, Credentials
-from starloom.spec.work import Assignment, Export, Predict, Result, Stage, Standing
+from starloom.spec.work import Assignment, Export, Predict, Result, Run, Stage, Standing
 from starloom.worker.launcher import run_here
 
 
 def replay(client: Client, original: Assignment, *, from_start: bool, debug: bool) -> dict[str, object]:
     if isinstance(original.work, Standing):
         raise SpecError("A stream cannot be replayed here. Copy its records with `starloom data stage`.")
+    if debug and isinstance(original.work, Run):
+        raise SpecError("--debug: a command runs in a process of its own. Start that under a debugger.")
     (replays := home() / "replays").mkdir(exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=f"job-{original.job}-", dir=replays))
     work = original.work
@@ -57,14 +59,14 @@ def _run_in_this_process(assignment: Assignment, credentials: Credentials, scrat
     sys.path.insert(0, str(scratch / "code"))
 
     from starloom.training.communicator import Communicator
-    from starloom.training.replica import run_eagerly
     from starloom.training.reporter import Reporter, log_to
+    from starloom.training.tensors import run_eagerly
     from starloom.worker.jobs import run_job
 
     run_eagerly()
     log_to(sys.stderr)
     try:
-        return run_job(assignment, lambda: credentials, Communicator(), Reporter(0, lambda _: None))
+        return run_job(assignment, lambda: credentials, Communicator(), Reporter(0, lambda _: None), scratch)
     except Exception as error:
         if sys.stdin.isatty():
             traceback.print_exc()

@@ -17,13 +17,15 @@ from starloom.client.users import Users
 from starloom.spec import api, locations
 from starloom.spec.access import Access, Links
 from starloom.spec.code import bundle
-from starloom.spec.loading import SpecSource, load_spec
+from starloom.spec.command import CommandSpec
+from starloom.spec.kinds import AnySpec
+from starloom.spec.loading import LoadedSpec, SpecSource, load_any, load_spec
 from starloom.spec.people import Role, RoleRequest
 from starloom.spec.release import Release
 from starloom.spec.resources import QuotaRequest, Resources
 from starloom.spec.schema import validate
 from starloom.spec.snapshot import Snapshot
-from starloom.spec.work import Assignment, Train, TrainStream, Work
+from starloom.spec.work import Assignment, Run, TrainStream, Work, training_of
 
 _POLL_SECONDS = 0.2
 
@@ -59,16 +61,19 @@ class Client:
     def snapshot(self, snapshot_id: str) -> Snapshot:
         return self._call(Snapshot, "GET", path_of("snapshots", snapshot_id))
 
-    def train(self, spec: SpecSource) -> api.JobView:
-        """Pin a spec's samples and start training on them."""
-        loaded = load_spec(spec)
-        data, code = loaded.spec.data, bundle(loaded)
-        if not data.train:
+    def train(self, spec: SpecSource | LoadedSpec[AnySpec]) -> api.JobView:
+        """Pin a spec's samples and start training on them, or running its command."""
+        loaded = load_any(spec)
+        code = bundle(loaded)
+        if isinstance(loaded.spec, CommandSpec):
+            return self.start(self.pin_inputs(loaded.spec), code=code)
+        if not (data := loaded.spec.data).train:
             raise errors.SpecError("data.train: say where the samples are.")
         validation = self.pin(data.validation) if data.validation else None
-        return self.start(
-            Train(spec=loaded.spec, samples=self.pin(data.train), validation=validation), code=code
-        )
+        return self.start(training_of(loaded.spec, self.pin(data.train), validation), code=code)
+
+    def pin_inputs(self, spec: CommandSpec, access: Access | None = None) -> Run:
+        return Run(spec=spec, inputs={name: self.pin(places, access) for name, places in spec.inputs.items()})
 
     def train_stream(self, spec: SpecSource, gate: dict[str, str] | None = None) -> api.JobView:
         """Train on a spec's `stream` until cancelled. A running job whose spec differs is replaced."""

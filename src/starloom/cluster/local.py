@@ -103,14 +103,14 @@ class LocalBackend:
             folder.write_credentials(credentials)
 
     def release(self, attempt: Handle) -> None:
-        self._folder(attempt).credentials.unlink(missing_ok=True)
+        self._folder(attempt).clear()
 
     def tidy(self, active: Collection[str], pools: Mapping[tuple[str, str], Placement]) -> None:
         """Only a server before this one can have left anything."""
         if not self._is_tidy:
             for path in self._root.glob("*/"):
                 if path.name not in active:
-                    AttemptFolder(path).credentials.unlink(missing_ok=True)
+                    AttemptFolder(path).clear()
             self._is_tidy = True
 
     def _folder(self, attempt: Handle) -> AttemptFolder:

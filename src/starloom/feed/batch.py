@@ -16,7 +16,7 @@ from starloom.jit import Array
 from starloom.spec.job import Spec
 from starloom.training.order import Order
 from starloom.training.reader import Reader, Rows, prefetched
-from starloom.training.replica import tensor_buffer
+from starloom.training.tensors import tensor_buffer
 
 #: Enough to cover the pause while a window is read, at the usual batch size.
 _PREFETCH_ROWS = 65_536

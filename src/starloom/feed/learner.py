@@ -13,13 +13,15 @@ from starloom.feed.scorer import Scorer
 from starloom.feed.trainee import Step, Trainee
 from starloom.jit import Array
 from starloom.spec.gate import Metrics
-from starloom.spec.job import Shuffle, Spec
+from starloom.spec.job import Spec
+from starloom.spec.recipe import Shuffle
 from starloom.storage.checkpoints import Checkpoint
 from starloom.training.checkpointer import Pieces
 from starloom.training.communicator import Communicator
 from starloom.training.order import Order
 from starloom.training.reader import Reader
 from starloom.training.reporter import Reporter
+from starloom.training.schedules import Rate
 from starloom.training.source import Source
 
 _UNSHUFFLED_WINDOW_ROWS = 32_768
@@ -39,6 +41,10 @@ class FeedLearner:
     @property
     def epoch_rows(self) -> int:
         return self.samples.rows
+
+    @property
+    def rate(self) -> float:
+        return self._trainee.descent.rate
 
     def load(self, checkpoint: Checkpoint) -> None:
         self._trainee.load(checkpoint)
@@ -60,7 +66,7 @@ class FeedLearner:
             yield len(batch.span), (order, batch, following)
 
     def step(
-        self, batches: tuple[Order, Batch, Batch | None], step: int, rate_scale: float, votes: Array
+        self, batches: tuple[Order, Batch, Batch | None], step: int, rate: Rate, votes: Array
     ) -> tuple[float, Array]:
         order, batch, following = batches
         span, size, (rank, workers) = (
@@ -74,14 +80,15 @@ class FeedLearner:
         loss, votes, _ = self._trainee.step(
             batch,
             following,
-            Step(step, len(span), rate_scale, usual_rows),
+            Step(step, len(span), rate, usual_rows),
             votes,
             lambda: self.samples.name_files(order.blocks_between(span.start, span.stop)),
         )
         return loss, votes
 
     def validate(self) -> Metrics:
-        return self._trainee.scorer().evaluate(self.validation) if self.validation else {}
+        measured = self._trainee.scorer().evaluate(self.validation) if self.validation else {}
+        return measured | self._trainee.descent.metrics()
 
     @cached_property
     def _trainee(self) -> Trainee:

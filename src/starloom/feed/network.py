@@ -16,10 +16,13 @@ from keras import ops
 from starloom.errors import SpecError
 from starloom.feed.decoding import LABELS, WEIGHTS
 from starloom.feed.inputs import Inputs
+from starloom.feed.layout import groups_of
 from starloom.feed.models import BUILT_IN
+from starloom.feed.optimizers import dense_optimizer
 from starloom.spec import code
 from starloom.spec.job import Spec
-from starloom.training.replica import LossFunction
+from starloom.training.descent import Descent, LossFunction, start_afresh
+from starloom.training.replica import TrainingReplica, any_batch
 
 
 @contextmanager
@@ -44,8 +47,7 @@ def own_code(sources: Mapping[str, str]) -> Iterator[None]:
 
 def build_model(spec: Spec) -> Any:
     """A Keras model whose first output is the logits, [batch, labels]."""
-    keras.backend.clear_session(free_memory=False)  # so that unnamed layers get the same names
-    keras.utils.set_random_seed(spec.training.seed)  # and every worker the same first weights
+    start_afresh(spec.training.seed, spec.training.precision)
     kind, labels = spec.model.kind, spec.data.label
     try:
         function = BUILT_IN.get(kind) or pkgutil.resolve_name(kind)
@@ -61,9 +63,17 @@ def build_model(spec: Spec) -> Any:
             raise SpecError(
                 f'model.kind: {kind} gives "{label}" the shape {logit.shape}; expected [batch, 1].'
             )
-    columns = [ops.reshape(logits[label], (-1, 1)) for label in labels]
+    columns = [ops.reshape(ops.cast(logits[label], "float32"), (-1, 1)) for label in labels]
     # The inputs are outputs too, because Keras refuses a model that leaves one unused.
     return keras.Model(inputs.fed, [ops.concatenate(columns, axis=1), *inputs.fed.values()])
+
+
+def build_replica(spec: Spec) -> TrainingReplica:
+    model = build_model(spec)
+    descent = Descent(
+        model, any_batch(model.input), dense_optimizer(spec, model), loss_of(spec), spec.training
+    )
+    return TrainingReplica(descent, [group.name for group in groups_of(spec)])
 
 
 def _row_losses(kind: str, logits: Any, labels: Any) -> Any:
@@ -73,7 +83,8 @@ def _row_losses(kind: str, logits: Any, labels: Any) -> Any:
 
 
 def loss_of(spec: Spec) -> LossFunction:
-    def total(logits_BT: Any, targets: Mapping[str, Any]) -> Any:
+    def total(outputs: Any, targets: Mapping[str, Any]) -> Any:
+        logits_BT = outputs[0]
         per_label = [
             loss.weight * _row_losses(loss.kind, logits_BT[:, t], targets[LABELS][:, t])
             for t, loss in enumerate(spec.losses.values())

@@ -66,18 +66,20 @@ def _default_rate(name: str, spec: Spec) -> float:
     return _DEFAULT_RATES[name] * (5 if spec.model.kind == "lr" else 1)
 
 
-def dense_optimizer(spec: Spec) -> Any:
-    from keras import optimizers
+def dense_optimizer(spec: Spec, model: Any) -> Any:
+    from starloom.training.optimizers import DEFAULT_RATES, optimizer_for
 
     training = spec.training
     name = training.dense_rule
     inherited = training.learning_rate if training.dense_optimizer in (None, training.optimizer) else None
-    rate = training.dense_learning_rate or inherited or _default_rate(name, spec)
-    if name == "sgd":
-        return optimizers.SGD(rate, name=name)
-    if name == "adam":
-        return optimizers.Adam(rate, _BETA_1, _BETA_2, _ADAM_EPSILON, name=name)
-    return optimizers.Adagrad(rate, DENSE_FIRST_SQUARES, epsilon=0.0, name=name)
+    usual = _default_rate(name, spec) if name in _DEFAULT_RATES else DEFAULT_RATES[name]
+    options = {
+        "adam": {"beta_1": _BETA_1, "beta_2": _BETA_2, "epsilon": _ADAM_EPSILON},
+        "adagrad": {"initial_accumulator_value": DENSE_FIRST_SQUARES, "epsilon": 0.0},
+    }
+    return optimizer_for(
+        model, training, training.dense_learning_rate or inherited or usual, **options.get(name, {})
+    )
 
 
 @inline

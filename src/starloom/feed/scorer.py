@@ -56,9 +56,9 @@ class Scorer:
         batcher = Batcher(self.spec, self.scaler, self.team.rank, self.team.size)
         correction = correction_of(self.spec)
         self.reporter.begin(phase, source.rows)
-        for batch in batcher.batches(
-            Reader(source, order, decoder, ahead=True), order, _ROWS_PER_WORKER * self.team.size
-        ):
+        reader = Reader(source, order, decoder, ahead=True)
+        batches = batcher.batches(reader, order, _ROWS_PER_WORKER * self.team.size)
+        for batch in self.reporter.waiting("input", batches):
             vectors = self.shards.read(batch)
             logits = np.empty((0, len(self.spec.data.label)), np.float32)
             if batch.size:

@@ -26,6 +26,7 @@ from starloom.training.checkpointer import Checkpointer
 from starloom.training.communicator import Communicator
 from starloom.training.reader import Prefetcher
 from starloom.training.reporter import Reporter
+from starloom.training.schedules import Rate, multiplier
 
 #: Numbers are scaled by their quantiles for good, so training waits for this many rows to find them in.
 _FEWEST_SAMPLE_ROWS = 256
@@ -124,7 +125,8 @@ class StreamLoop:
     def _step(self, number: int, rows: int, chunk: Chunk, batch: Batch) -> None:
         # XLA compiles each shape, so there are two. A row weighs the same in a step that is not full.
         padded_rows = chunk.room if 8 * batch.size > chunk.room else chunk.room // 8
-        step = Step(number, self.spec.training.batch_size, padded_rows=padded_rows, previews=True)
+        rate = Rate(dense=multiplier(self.spec.training, number - 1))
+        step = Step(number, self.spec.training.batch_size, rate, padded_rows, previews=True)
         stepped = self.trainee.step(
             batch, None, step, np.empty(0), lambda: f"offsets after {self.position.offsets}"
         )
@@ -136,8 +138,7 @@ class StreamLoop:
             offsets.update(their_offsets)
             dropped += their_dropped
         self._offsets, self._dropped = {}, Counter()
-        self.position = Position(
-            step=step, offset=done, offsets=offsets, dropped=dropped, metrics=self.live.measure()
-        )
+        metrics = self.live.measure() | self.trainee.descent.metrics()
+        self.position = Position(step=step, offset=done, offsets=offsets, dropped=dropped, metrics=metrics)
         self.reporter.notes |= {"metrics": self.position.metrics, "dropped": self.position.dropped}
         return self.position

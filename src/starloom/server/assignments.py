@@ -49,13 +49,13 @@ def assign(session: Session, job: Job, attempt: int) -> tuple[Assignment, list[i
         job=job.id,
         attempt=attempt,
         work=work,
-        spec=served.spec if served and is_predictor else job.spec,
+        spec=served.spec if served and is_predictor else job.any_spec,
         resources=resources(session, job),
         code={} if is_predictor else job.origin.code,
         snapshots=pinned(session, job),
         folder=job.folder,
         base=ref(base_id),
-        base_spec=base.job.spec if base else None,
+        base_spec=base.job.any_spec if base else None,
         served=served,
         recent=_recent(session, job),
         offsets=offsets,
@@ -71,7 +71,9 @@ def resources(session: Session, job: Job) -> Resources:
     if not isinstance(origin.work, OwnSpec):
         followed = versions.by_bare_name(session, job.space, job.subject)
         origin = followed.job if followed else job
-    image = job.resources.image or (origin.spec.resources.image if isinstance(origin.work, OwnSpec) else None)
+    image = job.resources.image or (
+        origin.work.spec.resources.image if isinstance(origin.work, OwnSpec) else None
+    )
     return job.resources.model_copy(update={"image": image}) if image else job.resources
 
 

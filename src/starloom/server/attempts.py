@@ -19,7 +19,7 @@ from starloom.server.tables import Attempt, Job, now
 from starloom.spec import locations
 from starloom.spec.access import Credentials
 from starloom.spec.manifest import manifest_path
-from starloom.spec.work import Compact, Failure, Outcome, Progress, Train, TrainStream
+from starloom.spec.work import Checkpointed, Failure, Outcome, Progress, TrainStream
 from starloom.storage.checkpoints import find_manifest
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class Attempts:
         outcome, written = seen.outcome, _written(seen.progress or attempt.progress)
         if not (outcome or job.failure):
             self._renew_links(job_id, handle)
-        if isinstance(job.work, Train | TrainStream | Compact) and (outcome or written > attempt.manifests):
+        if isinstance(job.work, Checkpointed) and (outcome or written > attempt.manifests):
             outcome = self._catch_up(job, attempt, handle, outcome)
         is_delay_new = job.state == "starting" and seen.delay != job.waiting_for
         if not (outcome or seen.log or is_delay_new or seen.progress not in (None, attempt.progress)):

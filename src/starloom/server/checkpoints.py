@@ -54,7 +54,7 @@ def accept(session: Session, job: Job, ref: CheckpointRef, manifest: Manifest) -
     )
     session.add(row)
     held = held_by(session, job)
-    needed = {path for each in held[: job.spec.checkpoints.keep] for path in (each.path, each.best_path)}
+    needed = {path for each in held[: job.any_spec.checkpoints.keep] for path in (each.path, each.best_path)}
     for each in held:
         each.held = each.path in needed
     return row

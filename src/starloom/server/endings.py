@@ -10,7 +10,7 @@ from starloom.server.lineage import Lineage
 from starloom.server.tables import CheckpointRow, Job, now
 from starloom.spec.manifest import manifest_path
 from starloom.spec.snapshot import Snapshot
-from starloom.spec.work import Compact, Failure, Outcome, Result, Stage, Train, TrainStream
+from starloom.spec.work import Checkpointed, Compact, Failure, Outcome, Result, Stage, Versioned
 
 _NOT_STORED = Failure(cause="crash", message="The last checkpoint is not in the store as it was written.")
 
@@ -19,7 +19,7 @@ def conclude(session: Session, job: Job, outcome: Outcome, written: int) -> None
     """`written` is how many manifests the workers said that they had committed."""
     attempt, result, failure = job.attempts[-1], outcome.result, outcome.failure
     row = None
-    if isinstance(job.work, Train | TrainStream | Compact):
+    if isinstance(job.work, Checkpointed):
         # Workers may have left parts of two more checkpoints than that.
         for number in range(attempt.manifests + 1, max(attempt.manifests, written) + 3):
             checkpoints.abandon(session, job, manifest_path(attempt.number, number))
@@ -59,7 +59,7 @@ def _succeed(session: Session, job: Job, result: Result, row: CheckpointRow | No
     jobs.end(job, "succeeded")
     if row and isinstance(job.work, Compact):
         compaction.replace(session, job.work, row)
-    elif row and isinstance(job.work, Train):
+    elif row and isinstance(job.work, Versioned):
         version = versions.create(
             session,
             job,

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from starloom.errors import ConflictError, SpecError
 from starloom.server import versions
 from starloom.server.tables import Link, Version
+from starloom.spec.kinds import as_feed
 from starloom.spec.lineage import Interval, LinkKind, LinkView, Profile, Span, moment
 from starloom.spec.work import Train
 
@@ -83,6 +84,7 @@ class Lineage:
         version = versions.find(self.session, self.space, reference)
         if version.origin != "offline":
             raise SpecError(f"base: {version.label} is not an offline version. Name one with its number.")
+        as_feed(version.job.any_spec)
         assert isinstance(version.job.work, Train)
         if end := stated_end or version.job.work.data_end:
             return version, end

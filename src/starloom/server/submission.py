@@ -14,18 +14,22 @@ from starloom.spec import locations
 from starloom.spec.access import Access
 from starloom.spec.api import DagOwner, JobRequest, Owner, TaskOwner, UserOwner
 from starloom.spec.gate import Gate, check_interval_spec
+from starloom.spec.kinds import as_feed, title_of
 from starloom.spec.lineage import Interval
 from starloom.spec.people import ADMIN
 from starloom.spec.work import (
     Compact,
+    Evaluate,
     Failure,
     OwnSpec,
     Predict,
     PredictStream,
+    Run,
     Stage,
     Standing,
     Train,
     TrainStream,
+    TrainSupervised,
     Work,
     outputs_of,
     score_columns,
@@ -175,14 +179,18 @@ def _take_over(session: Session, catalog: Catalog, job: Job, access: Access) -> 
 
 def _pin_base(session: Session, space: str, work: Work) -> tuple[Work, Version | None]:
     """Replace a name that may move, such as "news-ctr", with the version that it means now."""
-    if isinstance(work, Stage | Compact):
+    if isinstance(work, Stage | Compact | Run):
         return work, None
     if isinstance(work, TrainStream):
         Gate(work.gate).check_metrics(work.spec)
         return work, streams.find_parent(session, space, work.spec)  # which is kept while the job waits
-    if isinstance(work, Train):
+    if isinstance(work, Train | TrainSupervised):
         return _pin_parent(session, space, work)
     base = versions.find(session, space, work.model)
+    if isinstance(work, Predict | PredictStream):
+        as_feed(base.job.any_spec)
+    if isinstance(work, Evaluate) and isinstance(base.job.work, Run):
+        raise SpecError(f"{base.label} is what a command saved, so only a command can evaluate it.")
     if isinstance(work, PredictStream) and "@" not in work.model:
         return work, None
     if isinstance(work, Predict):
@@ -194,11 +202,11 @@ def _pin_base(session: Session, space: str, work: Work) -> tuple[Work, Version |
     return work.model_copy(update={"model": base.label}), versions.use(base)
 
 
-def _pin_parent(session: Session, space: str, work: Train) -> tuple[Train, Version | None]:
+def _pin_parent(session: Session, space: str, work: Train | TrainSupervised) -> tuple[Work, Version | None]:
     spec = work.spec
     spec.check_validation(work.validation is not None)
-    if work.interval:
-        check_interval_spec(spec, work.interval.gate, is_validated=work.validation is not None)
+    if isinstance(work, Train) and work.interval:
+        check_interval_spec(work.spec, work.interval.gate, is_validated=work.validation is not None)
         return work.model_copy(update={"data_end": work.interval.end}), None
     if spec.training.parent is None:
         return work, None
@@ -206,6 +214,9 @@ def _pin_parent(session: Session, space: str, work: Train) -> tuple[Train, Versi
         base = versions.use(versions.find(session, space, spec.training.parent))
     except NotFoundError as error:
         raise SpecError(f"training.parent: {error}") from None
-    spec.check_continues(base.job.spec, base.label)
+    if type(theirs := base.job.any_spec) is not type(spec):
+        raise SpecError(f"training.parent: {base.label} is {title_of(theirs)}, and this is {title_of(spec)}.")
+    if isinstance(work, Train):
+        work.spec.check_continues(base.job.spec, base.label)
     training = spec.training.model_copy(update={"parent": base.label})
     return work.model_copy(update={"spec": spec.model_copy(update={"training": training})}), base

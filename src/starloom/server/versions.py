@@ -13,7 +13,7 @@ from starloom.server.tables import CheckpointRow, Job, Link, Serving, Version, n
 from starloom.spec.api import PublishRequest, UserOwner, Verdict, VersionView
 from starloom.spec.gate import Gate
 from starloom.spec.schema import suggest
-from starloom.spec.work import Evaluate, Train
+from starloom.spec.work import Evaluate, Versioned
 
 
 def create(
@@ -120,22 +120,22 @@ def publish(session: Session, version: Version, request: PublishRequest) -> Verd
         ):
             raise ConflictError(f"Job {request.evaluation} is not a finished evaluation of {version.label}.")
         metrics = evaluation.result.metrics
-    gate.check_metrics(version.job.spec)
+    gate.check_metrics(version.job.any_spec)
     judge(session, version, objections := gate.objections(metrics))
     return Verdict(version=view(session, version), metrics=metrics, objections=objections)
 
 
 def view(session: Session, version: Version) -> VersionView:
     job, serving = version.job, session.get(Serving, (version.space, version.name))
-    work = job.work if isinstance(job.work, Train) else None
+    work = job.work if isinstance(job.work, Versioned) else None
     return VersionView(
         model=version.label,
         job=job.id,
         parent=version.parent and version.parent.label,
-        spec=job.spec,
+        spec=job.any_spec,
         image=job.attempts[-1].layout.image,
-        train=work and work.samples,
-        validation=work and work.validation,
+        train=getattr(work, "samples", None),
+        validation=getattr(work, "validation", None),
         offsets=version.offsets,
         datasets=sorted(version.datasets),
         samples=version.samples,

@@ -8,13 +8,13 @@ from pydantic import AfterValidator, Field, SecretStr
 
 from starloom.spec.access import Access, Confidential
 from starloom.spec.gate import Metrics
-from starloom.spec.job import Spec
+from starloom.spec.kinds import SomeSpec
 from starloom.spec.lineage import Gap
 from starloom.spec.people import Role
 from starloom.spec.resources import Priority, Resources
 from starloom.spec.schema import Moment, Record, Section
 from starloom.spec.stream import Offsets
-from starloom.spec.work import Failure, Progress, Result, Train, TrainStream, Work
+from starloom.spec.work import Failure, Progress, Result, TrainStream, Versioned, Work
 
 DEFAULT_SPACE = "default"
 
@@ -86,7 +86,7 @@ class JobRequest(Section):
     @property
     def resources_wanted(self) -> Resources:
         return self.resources or (
-            self.work.spec.resources if isinstance(self.work, Train | TrainStream) else Resources()
+            self.work.spec.resources if isinstance(self.work, Versioned | TrainStream) else Resources()
         )
 
 
@@ -147,7 +147,9 @@ class JobView(Record):
         """What a command prints and an operator returns when the job has succeeded."""
         result = self.result or Result()
         fields = result.model_dump(exclude={"checkpoint", "profile"}, exclude_none=True)
-        return {"job": self.id, "model": self.model or self.subject, "attempts": len(self.attempts)} | fields
+        # Without a checkpoint, a command or a range test makes no version.
+        model = self.model or (self.subject if "@" in self.subject or self.kind == "stage" else None)
+        return {"job": self.id, "model": model, "attempts": len(self.attempts)} | fields
 
 
 class LogPage(Record):
@@ -161,7 +163,7 @@ class VersionView(Record):
     model: str
     job: int
     parent: str | None
-    spec: Spec
+    spec: SomeSpec
     #: That it was trained in, on Kubernetes.
     image: str | None
     #: Snapshot ids of what it was trained and validated on.

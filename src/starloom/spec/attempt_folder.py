@@ -1,5 +1,6 @@
 """The files through which a backend, a launcher and its workers talk on one machine."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +35,16 @@ class AttemptFolder:
     @property
     def code(self) -> Path:
         return self.path / "code"
+
+    @property
+    def scratch(self) -> Path:
+        """Mounted inputs, and a command's checkpoints on their way. Removed when the attempt ends."""
+        return self.path / "scratch"
+
+    def clear(self) -> None:
+        """Remove what must not outlast the attempt."""
+        self.credentials.unlink(missing_ok=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
     @property
     def log(self) -> Path:

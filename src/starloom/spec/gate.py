@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from starloom.errors import SpecError
 from starloom.spec.job import Spec
+from starloom.spec.kinds import AnySpec
 from starloom.spec.schema import suggest
 
 #: A metric is None where it is undefined, such as AUC over one class.
@@ -56,10 +57,12 @@ class Gate:
     def is_relative(self) -> bool:
         return any(condition.is_relative for condition in self.conditions)
 
-    def check_metrics(self, spec: Spec, *, may_compare: bool = False) -> None:
+    def check_metrics(self, spec: AnySpec, *, may_compare: bool = False) -> None:
         """Refuse a condition on a metric that this spec never reports."""
         if self.is_relative and not may_compare:
             raise SpecError("publish_if: only the batch online flow can compare with `served`.")
+        if not isinstance(spec, Spec):
+            return  # only the user's code knows them
         known = metric_names(spec)
         for metric in (condition.metric for condition in self.conditions):
             if metric not in known:
@@ -81,6 +84,7 @@ class Gate:
 
 def check_interval_spec(spec: Spec, gate: Mapping[str, str], *, is_validated: bool) -> None:
     """What must hold of a job that is a step of a lineage."""
+    spec.training.check_makes_version()
     if spec.training.parent:
         raise SpecError(
             "training.parent: the lineage chooses each parent. Give the flow a `base` to start from."

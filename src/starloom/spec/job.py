@@ -1,4 +1,4 @@
-"""The spec of a training job, as written in YAML, given to an operator or sent to the API."""
+"""The spec of a feed model, as written in YAML, given to an operator or sent to the API."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -9,8 +9,9 @@ from starloom.errors import SpecError
 from starloom.spec.data import Data
 from starloom.spec.features import Dimension, Features, IdFeature
 from starloom.spec.lineage import Checks
+from starloom.spec.recipe import Checkpoints, Recipe, Shuffle
 from starloom.spec.resources import Resources
-from starloom.spec.schema import Bytes, Name, Seconds, Section, suggest
+from starloom.spec.schema import IMPORTABLE, Bytes, Name, Section, suggest
 from starloom.spec.stream import Stream
 
 BUILT_IN_MODELS = ("lr", "deepfm", "dcn_v2", "dlrm", "din")
@@ -42,7 +43,7 @@ class Model(Section):
     @field_validator("kind")
     @classmethod
     def _check_kind(cls, kind: str) -> str:
-        if kind not in BUILT_IN_MODELS and not re.fullmatch(r"\w+(\.\w+)*:\w+", kind):
+        if kind not in BUILT_IN_MODELS and not re.fullmatch(IMPORTABLE, kind):
             raise ValueError(
                 f'"{kind}" is neither a built-in model nor package.module:function. '
                 + suggest(kind, BUILT_IN_MODELS)
@@ -61,23 +62,13 @@ class Ftrl(Section):
     l2: float = Field(default=0.0, ge=0)
 
 
-class Shuffle(Section):
-    rows: int = Field(default=524_288, ge=1)
-    streams: int = Field(default=8, ge=1, le=4096)
-
-
-class Training(Section):
-    epochs: int = Field(default=1, ge=1)
-    patience: int | None = Field(default=None, ge=1)
-    batch_size: int = Field(default=4096, ge=1, le=4_194_304)
+class Training(Recipe):
     optimizer: OptimizerName = "adagrad"
     learning_rate: float | None = Field(default=None, gt=0)
-    dense_optimizer: Literal["sgd", "adagrad", "adam"] | None = None
+    dense_optimizer: Literal["sgd", "adagrad", "adam", "lars", "lamb"] | None = None
     dense_learning_rate: float | None = Field(default=None, gt=0)
     ftrl: Ftrl = Ftrl()
     shuffle: Shuffle | None = Shuffle()
-    seed: int = Field(default=0, ge=0, lt=2**31)
-    parent: str | None = None
 
     @property
     def dense_rule(self) -> str:
@@ -90,9 +81,7 @@ class Training(Section):
         return (Shuffle() if given else None) if isinstance(given, bool) else given
 
 
-class Checkpoints(Section):
-    every: Seconds = 60.0
-    keep: int = Field(default=3, ge=2)
+class FeedCheckpoints(Checkpoints):
     keep_versions: int = Field(default=48, ge=2)
     compact_after: int | None = Field(default=None, ge=1, le=10_000)
 
@@ -104,7 +93,7 @@ class Spec(Section):
     model: Model = Model()
     embeddings: Embeddings = Embeddings()
     training: Training = Training()
-    checkpoints: Checkpoints = Checkpoints()
+    checkpoints: FeedCheckpoints = FeedCheckpoints()
     resources: Resources = Resources()
     checks: Checks = Checks()
     stream: Stream | None = None
@@ -194,6 +183,8 @@ class Spec(Section):
             **{f"model.{key}": getattr(model, key) for key in shape},
             "training.optimizer": training.optimizer,
             "training.dense_optimizer": training.dense_rule,
+            "training.momentum": training.dense_momentum > 0,
+            "training.precision": training.precision,
         }
 
     def _feature_shapes(self) -> dict[str, object]:

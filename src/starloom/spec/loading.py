@@ -4,23 +4,27 @@ import os
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import yaml
 
 from starloom.errors import SpecError
 from starloom.spec import locations
+from starloom.spec.command import CommandSpec
 from starloom.spec.job import Spec
+from starloom.spec.kinds import AnySpec, as_feed, kind_of
 from starloom.spec.schema import validate
 from starloom.spec.stream import Subscription
+from starloom.spec.supervised import SupervisedSpec
 
 S = TypeVar("S", bound=Subscription)
-SpecSource = str | os.PathLike[str] | Mapping[str, Any] | Spec
+SpecSource = str | os.PathLike[str] | Mapping[str, Any] | AnySpec
+K = TypeVar("K", bound=AnySpec, covariant=True)
 
 
 @dataclass(frozen=True)
-class LoadedSpec:
-    spec: Spec
+class LoadedSpec(Generic[K]):
+    spec: K
     #: Relative paths were resolved from here, and the user's own model is looked for here.
     folder: Path
 
@@ -37,22 +41,40 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def load_spec(source: SpecSource, base: Path | None = None) -> LoadedSpec:
+def load_spec(source: SpecSource | LoadedSpec[AnySpec], base: Path | None = None) -> LoadedSpec[Spec]:
+    """That of a feed model."""
+    loaded = load_any(source, base)
+    return LoadedSpec(as_feed(loaded.spec), loaded.folder)
+
+
+def load_trainable(source: SpecSource | LoadedSpec[AnySpec], base: Path) -> LoadedSpec[Spec | SupervisedSpec]:
+    loaded = load_any(source, base)
+    if isinstance(loaded.spec, CommandSpec):
+        raise SpecError(f'"{loaded.spec.name}" is a command. Give its keys to HorovodJobOperator.')
+    return LoadedSpec(loaded.spec, loaded.folder)
+
+
+def load_any(source: SpecSource | LoadedSpec[AnySpec], base: Path | None = None) -> LoadedSpec[AnySpec]:
     """Check a spec and make its locations absolute. A relative `source` is taken from `base`."""
-    folder = (base or Path()).absolute()
-    if isinstance(source, Mapping | Spec):
-        spec = validate(Spec, source, "spec")
-    else:
+    if isinstance(source, LoadedSpec):
+        return source
+    folder, given, where = (base or Path()).absolute(), source, "spec"
+    if isinstance(source, str | os.PathLike):
         path = Path(locations.resolve(source, folder))
-        spec, folder = validate(Spec, _read_yaml(path), str(path)), path.parent
-    absolute = {
-        key: [locations.resolve(location, folder) for location in getattr(spec.data, key)]
-        for key in ("train", "validation")
-    }
-    changes = {
-        "data": spec.data.model_copy(update=absolute),
-        "stream": spec.stream and anchored(spec.stream, folder),
-    }
+        folder, given, where = path.parent, _read_yaml(path), str(path)
+    spec = validate(kind_of(given), given, where)
+
+    def absolute(places: Mapping[str, list[str]]) -> dict[str, list[str]]:
+        return {key: [locations.resolve(place, folder) for place in some] for key, some in places.items()}
+
+    changes: dict[str, object]
+    if isinstance(spec, CommandSpec):
+        changes = {"inputs": absolute(spec.inputs)}
+    else:
+        places = absolute({"train": spec.data.train, "validation": spec.data.validation})
+        changes = {"data": spec.data.model_copy(update=places)}
+    if isinstance(spec, Spec) and spec.stream:
+        changes["stream"] = anchored(spec.stream, folder)
     return LoadedSpec(spec.model_copy(update=changes), folder)
 
 

@@ -124,3 +124,6 @@ Name = Annotated[str, AfterValidator(check_name)]
 one_or_many = BeforeValidator(
     lambda given: [] if given is None else given if isinstance(given, list | tuple) else [given]
 )
+
+#: How a spec names a user's function or class: package.module:name.
+IMPORTABLE = r"\w+(\.\w+)*:\w+"

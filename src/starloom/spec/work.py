@@ -1,12 +1,15 @@
 """What a job is asked to do, what its workers are given, and what they report."""
 
+from datetime import datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, model_validator
 
+from starloom.spec.command import CommandSpec
 from starloom.spec.data import Format
 from starloom.spec.gate import Metrics
 from starloom.spec.job import Spec
+from starloom.spec.kinds import SomeSpec
 from starloom.spec.lineage import Interval, Profile
 from starloom.spec.manifest import CheckpointRef
 from starloom.spec.release import Release
@@ -14,6 +17,7 @@ from starloom.spec.resources import Resources
 from starloom.spec.schema import Moment, Record, Section
 from starloom.spec.snapshot import Snapshot
 from starloom.spec.stream import OffsetRange, Offsets, Stream, Subscription, Topic
+from starloom.spec.supervised import SupervisedSpec
 
 #: How long workers have to save their place after being asked to stop.
 STOP_GRACE_SECONDS = 30.0
@@ -29,6 +33,38 @@ class Train(Section):
     data_end: Moment | None = None
     #: Makes the job a step of its model's lineage, which then decides its parent.
     interval: Interval | None = None
+
+
+class TrainSupervised(Section):
+    kind: Literal["train_supervised"] = "train_supervised"
+    spec: SupervisedSpec
+    samples: str
+    validation: str | None = None
+    data_end: Moment | None = None
+
+
+class Run(Section):
+    """Run a command on each worker. The last thing that it saves becomes a version."""
+
+    kind: Literal["run"] = "run"
+    spec: CommandSpec
+    #: The snapshot of each of the spec's inputs.
+    inputs: dict[str, str] = {}
+    data_end: Moment | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.inputs.keys() != self.spec.inputs.keys():
+            raise ValueError("inputs: give one snapshot for each of the spec's inputs.")
+        return self
+
+
+def training_of(
+    spec: Spec | SupervisedSpec, samples: str, validation: str | None, data_end: datetime | None = None
+) -> Train | TrainSupervised:
+    if isinstance(spec, Spec):
+        return Train(spec=spec, samples=samples, validation=validation, data_end=data_end)
+    return TrainSupervised(spec=spec, samples=samples, validation=validation, data_end=data_end)
 
 
 class TrainStream(Section):
@@ -48,6 +84,7 @@ class TrainStream(Section):
     def _check(self) -> Self:
         if self.spec.stream is None:
             raise ValueError("stream: say which topic to train on, such as `stream: {topic: clicks}`.")
+        self.spec.training.check_endless()
         return self
 
 
@@ -102,7 +139,7 @@ class Export(Section):
     kind: Literal["export"] = "export"
     model: str
     destination: str
-    #: "portable" is a SavedModel and Parquet tables, for use without Starloom.
+    #: "portable" is for use without Starloom: a SavedModel and Parquet tables, or a .keras file.
     layout: Literal["checkpoint", "portable"] = "checkpoint"
 
 
@@ -127,16 +164,31 @@ class Stage(Section):
 
 
 Work = Annotated[
-    Train | TrainStream | Evaluate | Predict | PredictStream | Export | Stage | Compact,
+    Train
+    | TrainSupervised
+    | Run
+    | TrainStream
+    | Evaluate
+    | Predict
+    | PredictStream
+    | Export
+    | Stage
+    | Compact,
     Field(discriminator="kind"),
 ]
 #: The kinds that bring a spec of their own. The others use a version's.
-OwnSpec = Train | TrainStream | Stage | Compact
+OwnSpec = Train | TrainSupervised | Run | TrainStream | Stage | Compact
+#: The kinds whose last checkpoint becomes a version.
+Versioned = Train | TrainSupervised | Run
+#: The kinds that write checkpoints.
+Checkpointed = Versioned | TrainStream | Compact
 #: The kinds that never end by themselves.
 Standing = TrainStream | PredictStream
 
 
 def snapshot_ids(work: Work) -> list[str]:
+    if isinstance(work, Run):
+        return list(work.inputs.values())
     found = (getattr(work, "samples", None), getattr(work, "validation", None))
     return [id_ for id_ in found if id_]
 
@@ -164,7 +216,7 @@ class Assignment(Record):
     job: int
     attempt: int
     work: Work
-    spec: Spec
+    spec: SomeSpec
     resources: Resources
     code: dict[str, str] = {}
     snapshots: dict[str, Snapshot]
@@ -173,7 +225,7 @@ class Assignment(Record):
     #: The version that the job scores with, exports or continues from.
     base: CheckpointRef | None = None
     #: That version's spec, if the job has its own, which may have more features.
-    base_spec: Spec | None = None
+    base_spec: SomeSpec | None = None
     #: What is served, for a job that predicts with it or whose gate compares with it.
     served: Release | None = None
     #: Of a lineage: the partitions before this one, the latest first.
@@ -218,6 +270,10 @@ class Result(Record):
     samples_per_second: float | None = None
     #: Where this attempt's time went, in seconds.
     seconds: dict[str, float] = {}
+    #: The shares of its working time in input, compute, communication and checkpoints.
+    shares: dict[str, float] = {}
+    #: Of a function: what it returned on rank 0.
+    value: JsonValue = None
     #: Rows that were left out, by the spec's key that said so.
     dropped: dict[str, int] = {}
     #: Of predicting, exporting and staging: what was written.

@@ -1,9 +1,10 @@
 """How the workers of a job talk to each other. This is the one module that imports Horovod."""
 
+import importlib.util
 import json
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Protocol
 
@@ -11,6 +12,8 @@ import numpy as np
 
 from starloom.errors import StarloomError, UnavailableError
 from starloom.jit import Array
+from starloom.spec.supervised import Algorithm, Communication
+from starloom.training.grid import Grid, Group
 from starloom.training.seat import Seat
 from starloom.training.shared_memory import SharedMemory
 
@@ -33,8 +36,12 @@ class Communicator:
 
     def __init__(self, rank: int = 0, size: int = 1, transport: Transport | None = None) -> None:
         self.rank, self.size, self._transport = rank, size, transport
+        self.horovod = transport if isinstance(transport, Horovod) else None
+        self.grid = Grid(size, size)
+        #: Those that it was set up for.
+        self.algorithms: list[Algorithm] = ["direct"]
         #: What the workers exchange through, in words.
-        self.medium = transport and ("Gloo" if isinstance(transport, _Horovod) else "shared memory")
+        self.medium = transport and ("Gloo" if self.horovod else "shared memory")
 
     def exchange(
         self, parcels: Sequence[Parcel], sums: Sequence[Array] = ()
@@ -44,9 +51,9 @@ class Communicator:
         if transport is None:
             return list(parcels), list(sums)
         reduced = {
-            i: transport.allreduce(array)
+            i: self.horovod.allreduce(array).numpy()
             for i, array in enumerate(sums)
-            if isinstance(transport, _Horovod) and array.nbytes * (self.size - 1) > _RIDE_ALONG_BYTES
+            if self.horovod and array.nbytes * (self.size - 1) > _RIDE_ALONG_BYTES
         }
         riding = [array for i, array in enumerate(sums) if i not in reduced]
         own = [*riding, *parcels[self.rank]]
@@ -96,10 +103,12 @@ def _unpack(message: Array, like: Parcel) -> list[Array]:
 def preload() -> None:
     """Import Horovod, if it is installed. This starts nothing."""
     with suppress(StarloomError):
-        _Horovod()
+        Horovod()
 
 
-class _Horovod:
+class Horovod:
+    """Collectives over tensors, which stay on their device. A group must have been named to `connect`."""
+
     def __init__(self) -> None:
         import tensorflow
 
@@ -111,6 +120,14 @@ class _Horovod:
             ) from None
 
         self.api, self._failure = horovod.tensorflow, tensorflow.errors.OpError
+        #: The algorithm that its own allreduce has been switched to.
+        self.built_in: Algorithm = "ring"
+        self._sets: dict[Group | None, Any] = {None: self.api.global_process_set}
+
+    def start(self, groups: Iterable[Group]) -> None:
+        sets = {group: self.api.ProcessSet(group) for group in groups}
+        self.api.init(process_sets=list(sets.values()))
+        self._sets.update(sets.items())
 
     def alltoall(self, messages: list[list[Array]]) -> list[Array]:
         # Sent as 8-byte words, because Horovod counts elements in 32 bits.
@@ -120,10 +137,22 @@ class _Horovod:
             received, lengths = self.api.alltoall(content, np.array(words, np.int32), name="exchange")
         return np.split(received.numpy().view(np.uint8), 8 * np.cumsum(lengths.numpy())[:-1])
 
-    def allreduce(self, array: Array) -> Array:
+    def allreduce(self, tensor: Any, group: Group | None = None) -> Any:
         with self._explained():
-            total: Array = self.api.allreduce(array, op=self.api.Sum, name="sum").numpy()
-        return total
+            return self.api.allreduce(tensor, op=self.api.Sum, name="sum", process_set=self._sets[group])
+
+    def reducescatter(self, tensor: Any, group: Group) -> Any:
+        with self._explained():
+            return self.api.reducescatter(tensor, op=self.api.Sum, process_set=self._sets[group])
+
+    def allgather(self, tensor: Any, group: Group) -> Any:
+        with self._explained():
+            return self.api.allgather(tensor, process_set=self._sets[group])
+
+    def broadcast(self, tensor: Any, group: Group) -> Any:
+        """From the group's first."""
+        with self._explained():
+            return self.api.broadcast(tensor, group[0], process_set=self._sets[group])
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -134,52 +163,55 @@ class _Horovod:
 
 
 @contextmanager
-def connect(seat: Seat, *, shared_memory: bool) -> Iterator[Communicator]:
-    """Join the other workers. Shared memory is for those that are all on one machine."""
+def connect(
+    seat: Seat, *, shared_memory: bool, gpu: bool = False, gradients: Communication | None = None
+) -> Iterator[Communicator]:
+    """Join the other workers. Shared memory is for those that are all on one machine.
+
+    :param gradients: how a supervised model's are summed.
+    """
     rank, size = seat.rank, seat.size
     if size == 1:
         yield Communicator()
         return
-    horovod, shared_memory = _Horovod(), shared_memory and seat.is_all_here
-    host, port = seat.reach()
+    horovod, grid, wanted = Horovod(), Grid(size, seat.local_size), gradients and gradients.allreduce
+    shared_memory = shared_memory and seat.is_all_here and not gpu and wanted in (None, "auto", "direct")
+    algorithms: list[Algorithm] = ["ring" if gpu else "direct"]
+    if wanted and wanted != "auto":
+        algorithms = [wanted]
+    elif gradients and gradients.compression != "topk" and not shared_memory:
+        algorithms = [each for each in grid.distinct() if not (gpu and each == "direct")]
+    # Horovod's own torus needs NCCL, and holds for every allreduce. Its own hierarchy needs MPI.
+    if gpu and wanted == "torus2d" and 1 < seat.local_size < size:
+        horovod.built_in, os.environ["HOROVOD_TORUS_ALLREDUCE"] = "torus2d", "1"
     os.environ.update(
-        HOROVOD_HOSTNAME=f"pod-{rank // seat.local_size}",
-        HOROVOD_RANK=str(rank),
-        HOROVOD_SIZE=str(size),
-        HOROVOD_LOCAL_RANK=str(seat.local_rank),
-        HOROVOD_LOCAL_SIZE=str(seat.local_size),
-        HOROVOD_CROSS_RANK=str(rank // seat.local_size),
-        HOROVOD_CROSS_SIZE=str(size // seat.local_size),
-        HOROVOD_CONTROLLER="gloo",
-        HOROVOD_CPU_OPERATIONS="gloo",
-        HOROVOD_GLOO_IFACE="lo" if seat.is_all_here else "eth0",
-        HOROVOD_GLOO_RENDEZVOUS_ADDR=host,
-        HOROVOD_GLOO_RENDEZVOUS_PORT=str(port),
+        seat.variables(),
         # The launcher notices stalls and deaths, and can say more about them than Horovod can.
-        HOROVOD_GLOO_TIMEOUT_SECONDS=str(7 * 86400),
         HOROVOD_STALL_CHECK_DISABLE="1",
         # Horovod's background thread wakes this often, in milliseconds, even with nothing to do.
         HOROVOD_CYCLE_TIME="50" if shared_memory else "1",
     )
     team = Communicator(rank, size, horovod)
-    with _hosting(seat):
-        horovod.api.init()
+    with hosting(seat):
+        groups = {group for each in algorithms for axis in grid.lines(each) for group in axis}
+        horovod.start(sorted(group for group in groups if len(group) < size))
         if shared_memory:
             mailboxes = SharedMemory(rank, size)
             mailboxes.open(team.gather(mailboxes.address))
         team.gather("connected")
     if shared_memory:
         team = Communicator(rank, size, mailboxes)
+    team.grid, team.algorithms = grid, algorithms
     yield team
     team.gather("leaving")
     horovod.api.shutdown()
 
 
 @contextmanager
-def _hosting(seat: Seat) -> Iterator[None]:
-    """Horovod's rendezvous server cannot ask for a token, so it lives only until all have met."""
+def hosting(seat: Seat) -> Iterator[None]:
+    """Horovod's rendezvous server cannot ask for a token, so it should live only until all have met."""
     with seat.listener or nullcontext():
-        if seat.rank:
+        if seat.rank or not seat.listener or not importlib.util.find_spec("horovod"):
             yield
             return
         from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer

@@ -18,8 +18,11 @@ _PINNED_BYTES = 2**30
 _CHANNEL = re.compile(r"NCCL INFO (?:Channel|CollNet) .* via (?:COLL)?NET/(?P<net>[^/\n]+)(?P<rest>.*)")
 
 
-def take_gpu(local_rank: int, nccl_log: Path) -> None:
-    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(nccl_log))
+def log_nccl_to(path: Path) -> None:
+    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(path))
+
+
+def choose_gpu(local_rank: int) -> None:
     import tensorflow as tf
 
     if local_rank >= len(gpus := tf.config.list_physical_devices("GPU")):

@@ -1,5 +1,6 @@
 """The training loop: epochs, steps, checkpoints, early stopping and leaving on request."""
 
+import math
 import signal
 import threading
 from collections.abc import Iterator
@@ -11,12 +12,13 @@ import numpy as np
 from starloom.errors import StoppedError
 from starloom.jit import Array
 from starloom.spec.gate import Metrics
-from starloom.spec.job import Training
 from starloom.spec.manifest import BestEpoch, CheckpointRef, Position
+from starloom.spec.recipe import Recipe
 from starloom.spec.work import Result
 from starloom.storage.checkpoints import Checkpoint
 from starloom.training.checkpointer import Checkpointer, Pieces
 from starloom.training.reporter import Pace, Reporter
+from starloom.training.schedules import Rate, multiplier
 
 #: What the learning rate is multiplied by when validation first stalls.
 RATE_CUT = 0.1
@@ -28,10 +30,14 @@ class Learner(Protocol):
     @property
     def epoch_rows(self) -> int: ...
 
+    @property
+    def rate(self) -> float:
+        """The Keras model's learning rate, before any multiplier."""
+
     def batches(self, epoch: int, offset: int) -> Iterator[tuple[int, Any]]:
         """The size of each remaining global batch, and this worker's slice of it."""
 
-    def step(self, batch: Any, /, step: int, rate_scale: float, votes: Array) -> tuple[float, Array]:
+    def step(self, batch: Any, /, step: int, rate: Rate, votes: Array) -> tuple[float, Array]:
         """Train on a batch. Gives the mean loss, and `votes` summed over the workers."""
 
     def validate(self) -> Metrics: ...
@@ -49,7 +55,7 @@ class Learner(Protocol):
 @dataclass
 class Loop:
     learner: Learner
-    training: Training
+    training: Recipe
     checkpointer: Checkpointer
     reporter: Reporter
     _stop: threading.Event = field(default_factory=threading.Event)
@@ -93,12 +99,11 @@ class Loop:
         learner, checkpointer, reporter = self.learner, self.checkpointer, self.reporter
         phase = f"epoch {position.epoch + 1}/{self.training.epochs}"
         reporter.begin(phase, learner.epoch_rows, position.offset)
-        rate_scale = RATE_CUT if position.rate_was_cut else 1.0
         self._pace.resume()
         for rows, batch in reporter.waiting("input", learner.batches(position.epoch, position.offset)):
             # Votes ride with the gradients, so that all workers act on them after the same step.
             votes = np.array([self._stop.is_set(), checkpointer.is_due(), checkpointer.is_busy()], float)
-            loss, (stop, due, busy) = learner.step(batch, position.step + 1, rate_scale, votes)
+            loss, (stop, due, busy) = learner.step(batch, position.step + 1, self._rate(position), votes)
             position = position.model_copy(
                 update={
                     "step": position.step + 1,
@@ -115,11 +120,17 @@ class Loop:
                 checkpointer.tend(position, learner.freeze, due=bool(due), busy=bool(busy))
         return position
 
+    def _rate(self, position: Position) -> Rate:
+        training, cut = self.training, RATE_CUT if position.rate_was_cut else 1.0
+        steps = math.ceil(self.learner.epoch_rows / training.batch_size)
+        done = position.epoch * steps + position.offset // training.batch_size
+        return Rate(cut, cut * multiplier(training, done, training.epochs * steps))
+
     def _judge(self, position: Position) -> Position:
         """Close an epoch: validate, and decide whether to go on, cut the rate or stop."""
         metrics = self.learner.validate() | {"train_loss": position.loss / position.offset}
         epoch = position.epoch + 1
-        figures = ", ".join(f"{name} {value:.5f}" for name, value in metrics.items() if value is not None)
+        figures = ", ".join(f"{name} {value:.5g}" for name, value in metrics.items() if value is not None)
         self.reporter.say(f"Epoch {epoch}: {figures}")
         changes = {"epoch": epoch, "offset": 0, "loss": 0.0, "metrics": metrics}
         changes["finished"] = epoch == self.training.epochs
@@ -150,4 +161,4 @@ def _score(metrics: Metrics) -> float:
     """Higher is better: the first label's AUC or, where it has none, its loss negated."""
     if (auc := metrics.get("auc")) is not None:
         return auc
-    return -(metrics.get("logloss") or metrics.get("mse") or 0.0)
+    return -(metrics.get("logloss") or metrics.get("mse") or metrics.get("loss") or 0.0)

@@ -51,6 +51,7 @@ class Reporter:
         self._sent = 0.0
         self._logged = self._phase_began = time.monotonic()
         self._phase_start = 0
+        self._began = time.perf_counter()
         self.checkpoints = 0
         #: Further fields of the progress, which any thread may set.
         self.notes: dict[str, object] = {}
@@ -98,13 +99,23 @@ class Reporter:
         """Log something that only this worker knows."""
         log.info(message)
 
+    def shares(self) -> dict[str, float]:
+        """Of the time since the start, less that of loading a model. What is not a wait is compute."""
+        spent = dict(self.seconds)
+        whole = time.perf_counter() - self._began - spent.get("loading", 0)
+        waits = {name: spent.get(name, 0) for name in ("input", "communication", "checkpoints")}
+        waits["input"] += spent.get("scanning", 0)
+        waits["compute"] = max(0, whole - sum(waits.values()))
+        return {name: round(seconds / sum(waits.values()), 3) for name, seconds in waits.items()}
+
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
-        began = time.perf_counter()
+        """Time that is counted within it, as anything, is not counted again."""
+        began = time.perf_counter() - sum(self.seconds.values())
         try:
             yield
         finally:
-            self.seconds[activity] += time.perf_counter() - began
+            self.seconds[activity] += time.perf_counter() - sum(self.seconds.values()) - began
 
     def waiting(self, activity: str, items: Iterable[T]) -> Iterator[T]:
         """Yield `items`, timing the wait for each."""

@@ -18,7 +18,7 @@ from starloom.jit import Array
 _NOTICE = struct.Struct("qq")
 
 
-class _Mailbox:
+class Mailbox:
     """A memory file that grows as needed."""
 
     def __init__(self, descriptor: int) -> None:
@@ -42,14 +42,14 @@ class SharedMemory:
         # its next message, by which time that peer has copied this one out.
         files = [os.memfd_create("starloom-mailbox") for _ in range(2)]
         self._turn = 0
-        self._mailboxes = {rank: [_Mailbox(file) for file in files]}
+        self._mailboxes = {rank: [Mailbox(file) for file in files]}
         self._notices: dict[int, int] = {}
         self.address = [os.getpid(), files, [reading for reading, _ in self._pipes]]
 
     def open(self, addresses: list[Any]) -> None:
         for peer in self._peers:
             pid, files, pipes = addresses[peer]
-            self._mailboxes[peer] = [_Mailbox(os.open(f"/proc/{pid}/fd/{file}", os.O_RDWR)) for file in files]
+            self._mailboxes[peer] = [Mailbox(os.open(f"/proc/{pid}/fd/{file}", os.O_RDWR)) for file in files]
             self._notices[peer] = os.open(f"/proc/{pid}/fd/{pipes[self._rank]}", os.O_RDONLY)
 
     def alltoall(self, messages: list[list[Array]]) -> list[Array]:

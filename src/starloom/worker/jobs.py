@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from pathlib import Path
 
 from starloom.errors import DataError
 from starloom.feed.compaction import compact
@@ -10,8 +11,10 @@ from starloom.feed.selection import Selection
 from starloom.feed.staging import converted, write_staged
 from starloom.spec import locations
 from starloom.spec.access import Credentials
+from starloom.spec.command import CommandSpec
 from starloom.spec.manifest import manifest_path
 from starloom.spec.snapshot import Snapshot
+from starloom.spec.supervised import SupervisedSpec
 from starloom.spec.work import (
     Assignment,
     Compact,
@@ -23,7 +26,9 @@ from starloom.spec.work import (
     Stage,
     Train,
     TrainStream,
+    TrainSupervised,
 )
+from starloom.storage import folders
 from starloom.storage.formats.base import Columns
 from starloom.storage.store import MARKER
 from starloom.training.communicator import Communicator
@@ -33,15 +38,23 @@ from starloom.worker.site import Site, long_import
 
 
 def run_job(
-    assignment: Assignment, latest: Callable[[], Credentials], team: Communicator, reporter: Reporter
+    assignment: Assignment,
+    latest: Callable[[], Credentials],
+    team: Communicator,
+    reporter: Reporter,
+    scratch: Path,
 ) -> Result:
     """`latest` gives the attempt's credentials, whose links the server renews."""
-    site = Site(assignment, latest, team, reporter)
+    site = Site(assignment, latest, team, reporter, scratch)
     match work := assignment.work:
         case Train():
             with long_import():
                 from starloom.worker.training import train
             result = train(site, work)
+        case TrainSupervised():
+            with long_import():
+                from starloom.worker import supervised
+            result = supervised.train(site, work)
         case TrainStream():
             streams.train(site, work)
         case PredictStream():
@@ -56,11 +69,23 @@ def run_job(
             result = _stage(site, work)
         case Compact():
             result = _compact(site)
-    seconds = {activity: round(spent, 3) for activity, spent in reporter.seconds.items()}
-    return result.model_copy(update={"seconds": seconds})
+    return with_times(result, reporter)
+
+
+def with_times(result: Result, reporter: Reporter) -> Result:
+    seconds, shares = (
+        {activity: round(spent, 3) for activity, spent in reporter.seconds.items()},
+        reporter.shares(),
+    )
+    reporter.say(f"Its time went to {', '.join(f'{name} {share:.0%}' for name, share in shares.items())}.")
+    return result.model_copy(update={"seconds": seconds, "shares": shares})
 
 
 def _evaluate(site: Site, work: Evaluate) -> Result:
+    if isinstance(site.any_spec, SupervisedSpec):
+        with long_import():
+            from starloom.worker import supervised
+        return supervised.evaluate(site, site.any_spec, work.samples)
     with long_import():
         from starloom.feed.scorer import Scorer
     samples, _, dropped = site.select(work.samples, for_training=False)
@@ -85,7 +110,13 @@ def _export(site: Site, work: Export) -> Result:
     if site.team.rank == 0:
         checkpoint, store = site.base(), site.user_stores.at(folder)
         reporter.begin("exporting")
-        if work.layout == "portable":
+        if isinstance(site.any_spec, CommandSpec):
+            folders.unpack(checkpoint, store, folder, reporter.pulse)
+        elif work.layout == "portable" and isinstance(site.any_spec, SupervisedSpec):
+            with long_import():
+                from starloom.worker import supervised
+            supervised.export(site, site.any_spec, store, folder)
+        elif work.layout == "portable":
             with long_import():
                 from starloom.serving.portable import export
             export(work.model, site.spec, checkpoint, store, folder, reporter.pulse)

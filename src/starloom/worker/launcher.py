@@ -3,7 +3,6 @@
 The launcher does not need the server, so training outlives it.
 """
 
-import ctypes
 import math
 import multiprocessing
 import os
@@ -29,13 +28,13 @@ from starloom.spec import code
 from starloom.spec.access import Credentials
 from starloom.spec.attempt_folder import AttemptFolder
 from starloom.spec.pods import RENDEZVOUS_PORT
-from starloom.spec.work import STOP_GRACE_SECONDS, Assignment, Ending, Failure, Outcome
+from starloom.spec.work import STOP_GRACE_SECONDS, Assignment, Ending, Failure, Outcome, Run
+from starloom.training.processes import adopt_orphans, die_with_parent, signal_descendants
 from starloom.training.seat import Seat
 
 #: Importing TensorFlow on a busy machine is slow, and is not a stall.
 _STARTUP_SECONDS = 300.0
 _POLL_SECONDS = 0.05
-_PR_SET_PDEATHSIG = 1
 #: How long the others get to end by themselves, so that the first to fail can be told from them.
 _SETTLE_SECONDS = 0.5
 
@@ -88,15 +87,19 @@ class Launcher:
             for worker in self._workers.values():
                 worker.kill()
                 worker.join()
-            self._folder.credentials.unlink()
+            signal_descendants(signal.SIGKILL)
+            self._folder.clear()
         for relay in self._relays:
             relay.join(timeout=2)
         return endings
 
     def _start(self) -> None:
         """Workers are forked, and so have all that this process has imported."""
+        adopt_orphans()
         code.unpack(self._assignment.code, self._folder.code)
-        os.environ.update(job_settings(self._assignment.resources, self._compiled))
+        # A command may bring another TensorFlow, whose programs are not the pool's.
+        compiled = None if isinstance(self._assignment.work, Run) else self._compiled
+        os.environ.update(job_settings(self._assignment.resources, compiled))
         outside, size = self._outside, self._assignment.resources.workers
         local_size = size // outside.pods
         place = ("127.0.0.1", 0) if outside.pods == 1 else ("", RENDEZVOUS_PORT)
@@ -104,9 +107,10 @@ class Launcher:
             address = (
                 listener.getsockname() if listener and outside.pods == 1 else (outside.host, RENDEZVOUS_PORT)
             )
+            spare_port = _free_port() if outside.pods == 1 else RENDEZVOUS_PORT + 1
             for rank in range(outside.index * local_size, (outside.index + 1) * local_size):
                 reading, writing = os.pipe()
-                arguments = Seat(rank, size, local_size, address, listener), writing, os.getpid()
+                arguments = Seat(rank, size, local_size, address, listener, spare_port), writing, os.getpid()
                 worker = multiprocessing.get_context("fork").Process(target=self._work, args=arguments)
                 # A SIGTERM that came before the worker had let go of our handler would be lost.
                 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
@@ -123,7 +127,7 @@ class Launcher:
     def _work(self, seat: Seat, output: int, launcher: int) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         if os.getppid() != launcher:
             return
         if self._lock is not None:
@@ -208,6 +212,11 @@ class Launcher:
         return Failure(cause="stall", message=message)
 
 
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 def run_here(assignment: Assignment, credentials: Credentials, scratch: Path, log: IO[str]) -> Outcome:
     """Run an assignment without a server, and wait for it."""
     folder = AttemptFolder(scratch)
@@ -226,7 +235,7 @@ def run_here(assignment: Assignment, credentials: Credentials, scratch: Path, lo
             launcher.kill()
             raise
         finally:
-            folder.credentials.unlink(missing_ok=True)
+            folder.clear()
     if launcher.returncode:
         return Outcome(
             failure=Failure(cause="crash", message=f"The launcher {describe_exit(launcher.returncode)}.")

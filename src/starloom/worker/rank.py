@@ -6,22 +6,24 @@ import signal
 import sys
 import threading
 import traceback
-from typing import Literal
 
-from starloom.errors import BrokenError, StarloomError, StoppedError, UnavailableError
+from starloom.errors import BrokenError, CommandError, StarloomError, StoppedError, UnavailableError
 from starloom.home import write_private
 from starloom.spec.attempt_folder import AttemptFolder
-from starloom.spec.work import Assignment, Failure, Outcome, Progress
+from starloom.spec.work import Assignment, Cause, Failure, Outcome, Progress, Run, TrainSupervised
 from starloom.training import gpu
-from starloom.training.communicator import connect
+from starloom.training.communicator import Communicator, connect
 from starloom.training.reporter import Reporter, log_to
 from starloom.training.seat import Seat
-from starloom.worker.jobs import run_job
+from starloom.worker.command import Command
+from starloom.worker.jobs import run_job, with_times
+from starloom.worker.site import Site
 
-_CAUSES: dict[type, Literal["stopped", "crash", "check"]] = {
+_CAUSES: dict[type, Cause] = {
     StoppedError: "stopped",
     UnavailableError: "crash",
     BrokenError: "check",
+    CommandError: "error",
 }
 
 
@@ -36,7 +38,8 @@ def run(folder: AttemptFolder, seat: Seat) -> None:
         outcome = Outcome(failure=_explain(error, rank))
     write_private(folder.outcome_of(rank), outcome.model_dump_json())
     # Threads of Horovod, Arrow or the user's code could keep an orderly exit waiting.
-    os._exit(1 if outcome.failure else 0)
+    # A failure makes the launcher end the others, and worker 0 may still be saving.
+    os._exit(bool(outcome.failure and not (rank and outcome.failure.cause == "stopped")))
 
 
 def _work(folder: AttemptFolder, seat: Seat) -> Outcome:
@@ -54,8 +57,17 @@ def _work(folder: AttemptFolder, seat: Seat) -> Outcome:
     nccl_log = folder.nccl_log_of(seat.rank)
     if resources.gpu:
         gpu.allow_pinning(is_gdr_required=resources.gdr == "required")
-        gpu.take_gpu(seat.local_rank, nccl_log)
-    with connect(seat, shared_memory=resources.shared_memory and not resources.gpu) as team:
+        gpu.log_nccl_to(nccl_log)
+    if isinstance(work := assignment.work, Run):
+        reporter = Reporter(seat.rank, send)
+        site = Site(assignment, folder.read_credentials, Communicator(), reporter, folder.scratch)
+        return Outcome(result=with_times(Command(site, work, folder, seat).run(), reporter))
+    if resources.gpu:
+        gpu.choose_gpu(seat.local_rank)
+    gradients = work.spec.communication if isinstance(work, TrainSupervised) else None
+    with connect(
+        seat, shared_memory=resources.shared_memory, gpu=bool(resources.gpu), gradients=gradients
+    ) as team:
         if resources.gpu and team.size > 1:
             # By now they have exchanged, for which NCCL opened its channels.
             own = gpu.transports_in(nccl_log.read_text(errors="replace") if nccl_log.exists() else "")
@@ -65,7 +77,7 @@ def _work(folder: AttemptFolder, seat: Seat) -> Outcome:
             )
         reporter = Reporter(seat.rank, send)
         reporter.notes["transport"] = team.medium
-        return Outcome(result=run_job(assignment, folder.read_credentials, team, reporter))
+        return Outcome(result=run_job(assignment, folder.read_credentials, team, reporter, folder.scratch))
 
 
 def _explain(error: Exception, rank: int) -> Failure:

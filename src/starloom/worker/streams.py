@@ -64,7 +64,7 @@ def train(site: Site, work: TrainStream) -> NoReturn:
         )
     ) as watch:
         if not resumed:
-            trainee.begin(base, assignment.base_spec, chunks.sample)
+            trainee.begin(base, site.parent_spec, chunks.sample)
         checkpointer.build_on(base)
         checkpointer.roll(lambda saved: watch.commit(saved.offsets))
         loop.run(chunks)

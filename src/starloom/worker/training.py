@@ -11,7 +11,6 @@ from starloom.spec.gate import PARENT, SERVED, Metrics
 from starloom.spec.lineage import Interval, Profile
 from starloom.spec.work import Result, Train
 from starloom.storage.checkpoints import Checkpoint
-from starloom.training.loop import Loop
 from starloom.training.source import Source
 from starloom.worker.site import Site
 
@@ -22,7 +21,7 @@ def train(site: Site, work: Train) -> Result:
     if work.validation:
         validation, _, more = site.select(work.validation, for_training=False)
         dropped |= {f"validation/{key}": rows for key, rows in more.items()}
-    learner = FeedLearner(spec, samples, validation, site.team, reporter, site.assignment.base_spec)
+    learner = FeedLearner(spec, samples, validation, site.team, reporter, site.parent_spec)
     profile = None
     if work.interval:
         # Neither split nor downsampled, so that the figures are those of the real traffic.
@@ -30,10 +29,7 @@ def train(site: Site, work: Train) -> Result:
         profile = _check(site, work.interval, whole)
         learner.preview = partial(_preview, site, whole, validation)
     reporter.say(f"Training {spec.name} on {samples.rows:,} rows with {site.team.describe()}.")
-    reporter.begin("loading")
-    loop = Loop(learner, spec.training, site.checkpointer(spec.checkpoints.every), reporter)
-    result = loop.run(site.assignment.resume, site.parent())
-    return result.model_copy(update={"dropped": dropped, "profile": profile})
+    return site.train(learner, spec).model_copy(update={"dropped": dropped, "profile": profile})
 
 
 def _check(site: Site, interval: Interval, partition: Source) -> Profile:

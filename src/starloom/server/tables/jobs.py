@@ -11,6 +11,7 @@ from starloom.server.tables.base import Base, StoreColumns, document, now
 from starloom.spec import locations
 from starloom.spec.api import ACTIVE_STATES, STARTED_STATES, JobState, Owner
 from starloom.spec.job import Spec
+from starloom.spec.kinds import AnySpec, as_feed
 from starloom.spec.lineage import Gap, Interval
 from starloom.spec.people import ADMIN
 from starloom.spec.resources import Layout, Resources
@@ -125,10 +126,15 @@ class Job(Base):
         return self if isinstance(self.work, OwnSpec) or self.base is None else self.base.job
 
     @property
-    def spec(self) -> Spec:
+    def any_spec(self) -> AnySpec:
         work = self.origin.work
         assert isinstance(work, OwnSpec)
         return work.spec
+
+    @property
+    def spec(self) -> Spec:
+        """For what only feed models can do. Any other is refused."""
+        return as_feed(self.any_spec)
 
     @property
     def interval(self) -> Interval | None:
