@@ -19,7 +19,7 @@ from starloom.training.descent import Descent, start_afresh
 from starloom.training.optimizers import optimizer_for
 from starloom.training.schedules import Rate, multiplier
 from tests.support import samples, tasks
-from tests.support.engine import assert_same_state, run_inline, run_workers, silent, state_of
+from tests.support.engine import run_inline, run_workers, silent, state_of
 
 RATE, DECAY, norm = 0.1, 0.01, np.linalg.norm
 
@@ -214,7 +214,9 @@ def test_the_recipe_applies_to_a_feed_models_dense_part_on_any_number_of_workers
         )
         for n, run in ((1, run_inline), (2, run_workers))
     )
-    assert_same_state(one.checkpoint, two.checkpoint, 1e-3)
+    first, second = state_of(one.checkpoint), state_of(two.checkpoint)
+    for name in first:  # but the noise is estimated from each worker's own halves
+        np.testing.assert_allclose(second[name], first[name], 0.3 if "noise" in name else 1e-3, 1e-3)
     assert one.metrics["noise_scale"] > 0
     frozen = training | {"batch_size": 500, "warmup": 1e9}
     state = state_of(run_inline(samples.spec_for(clicks, training=frozen), tmp_path).checkpoint)

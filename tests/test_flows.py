@@ -173,3 +173,28 @@ def test_the_demo_trains_on_two_workers_and_publishes(client):
     assert result["metrics"]["auc"] > 0.74
     assert client.version("demo-ctr").served
     assert "2 Horovod workers" in client.log(result["job"]).lines[0]
+
+
+def test_the_supervised_flow_refuses_a_feed_spec():
+    from starloom.operators.flows import supervised
+
+    with pytest.raises(SpecError, match="use batch_offline"):
+        supervised("d", spec=spec_for("train"))
+
+
+def test_a_command_or_function_that_cannot_reach_the_workers_is_refused_when_parsed():
+    from airflow.sdk import DAG, task
+
+    from starloom.operators.commands import HorovodJobOperator
+
+    @task.horovod(workers=2)
+    def outside():
+        return pendulum.now()
+
+    with DAG("d"):
+        with pytest.raises(SpecError, match='uses "pendulum" from around it'):
+            outside()
+        with pytest.raises(SpecError, match="so that a value stays one word"):
+            HorovodJobOperator(task_id="a", command="python {{ params.script }}")
+        with pytest.raises(SpecError, match='Did you mean "workers"'):
+            HorovodJobOperator(task_id="b", command="true", workers={"worker": 2})

@@ -6,9 +6,12 @@ import keras
 import numpy as np
 import pyarrow as pa
 import pytest
+import yaml
 
 from starloom.errors import DivergedError, SpecError
 from starloom.spec.loading import load_any
+from starloom.spec.resources import Resources
+from starloom.spec.work import Evaluate, Export
 from starloom.storage.checkpoints import Checkpoint, find_manifest
 from starloom.storage.folder import FolderStore
 from starloom.training.descent import start_afresh
@@ -18,7 +21,7 @@ from tests.support.samples import write_parts
 from tests.support.tasks import ROWS, Points, points, spec_for
 
 #: Wide enough for its gradient to go in two pieces.
-WIDE = (520, 520, 520)
+WIDE = [520, 520, 520]
 
 
 @pytest.fixture(autouse=True)
@@ -197,3 +200,25 @@ def test_a_mistake_in_a_task_is_named(tmp_path, changes, error, words):
 def test_options_that_cannot_work_together_are_refused_before_the_start(sections, words):
     with pytest.raises(SpecError, match=words):
         load_any({"name": "n", "task": "a:B"} | sections)
+
+
+def test_a_version_is_evaluated_exported_and_continued_through_the_server(client, tmp_path):
+    (tmp_path / "tasks.py").write_text(tasks.code()["tasks.py"])
+    (path := tmp_path / "points.yaml").write_text(yaml.safe_dump(source := spec_for(tmp_path)))
+    first = client.wait(client.train(path).id)
+    samples = client.pin([source["data"]["validation"]])
+    evaluation = client.wait(
+        client.start(Evaluate(model=first.model, samples=samples), Resources(workers=2)).id
+    )
+    assert evaluation.result.metrics["loss"] == pytest.approx(first.result.metrics["loss"], rel=1e-5)
+    export = client.wait(
+        client.start(Export(model=first.model, destination=str(tmp_path), layout="portable")).id
+    )
+    x, y = points(51, seed=1)
+    outputs = keras.saving.load_model(f"{export.result.output}/model.keras")(x)
+    assert np.mean(np.argmax(outputs, 1) == y) == pytest.approx(first.result.metrics["accuracy"])
+
+    source["training"] |= {"parent": "points@1", "learning_rate": 1e-9, "epochs": 1}
+    path.write_text(yaml.safe_dump(source))
+    child = client.version(client.wait(client.train(path).id).model)
+    assert (child.parent, child.metrics["loss"]) == ("points@1", pytest.approx(first.result.metrics["loss"]))

@@ -55,9 +55,11 @@ class Up:
     def unpause(self, dag):
         eventually(lambda: self.http.patch(f"/dags/{dag}", json={"is_paused": False}).is_success)
 
-    def trigger(self, dag, run):
+    def trigger(self, dag, run, **conf):
         self.unpause(dag)
-        self.call("POST", f"/dags/{dag}/dagRuns", json={"dag_run_id": run, "logical_date": None})
+        self.call(
+            "POST", f"/dags/{dag}/dagRuns", json={"dag_run_id": run, "logical_date": None, "conf": conf}
+        )
         return Run(self, dag, run)
 
     def part(self, name):

@@ -12,12 +12,14 @@ import pytest
 from starloom.cli.local_airflow import LocalAirflow
 from starloom.cli.processes import stop_trees
 from starloom.client import local_server
+from starloom.spec.resources import Resources
 from starloom.storage.checkpoints import Checkpoint
 from starloom.storage.stores import Stores
 from tests.live.airflow_up import Run, Up
 from tests.support import own_models
 from tests.support.processes import eventually, is_gone, launcher_of, server_of
 from tests.support.samples import clicks, write_parts
+from tests.testbed import programs
 from tests.testbed.server import KEY_ID, SECRET
 
 
@@ -187,6 +189,42 @@ def test_the_example_dag_runs_when_triggered_by_hand(up, client):
     assert up.trigger("feed_batch_offline", "by-hand").wait() == "success"
     assert client.version("demo-ctr").served
     assert up.call("GET", "/importErrors")["import_errors"] == []
+
+
+def preempt(run, task, client, home):
+    """Once it has made some progress. Gives the job as it ends."""
+    [job] = eventually(lambda: run.jobs(client, task))
+    eventually(lambda: (now := client.job(job.id).progress) and (now.checkpoints or now.metrics))
+    launcher_of(home, job.id, 1).terminate()
+    assert run.wait() == "success", run.log(task)
+    assert [a.failure and a.failure.cause for a in client.job(job.id).attempts] == ["stopped", None]
+    assert any("Resuming" in line for line in client.log(job.id).lines)
+    return client.job(job.id)
+
+
+def test_the_supervised_dag_learns_fashion_mnist_on_two_workers_through_a_preemption(up, client, home):
+    job = preempt(up.trigger("supervised_training", "first"), "train", client, home)
+    version = client.version("fashion")
+    assert (version.served, version.samples) == (True, 60_000 * version.spec.training.epochs)
+    assert (version.metrics["accuracy"] >= 0.91, version.metrics["noise_scale"] > 0) == (True, True)
+    assert job.attempts[-1].transport == "shared memory"
+
+
+def test_torch_ddp_on_two_preempted_workers_matches_one(up, client, home):
+    python = str(programs.torch_python())
+    job = preempt(up.trigger("torch_ddp", "first", python=python), "ddp", client, home)
+    assignment = client.assignment(job.id)
+    alone = client.wait(client.start(assignment.work, Resources(workers=1), code=assignment.code).id)
+    assert job.result.metrics["accuracy"] == pytest.approx(alone.result.metrics["accuracy"], abs=0.005)
+    assert job.result.metrics["accuracy"] > 0.8
+
+
+def test_the_examples_of_fit_and_of_a_function_learn(up, client):
+    fit, game = up.trigger("keras_fit", "first"), up.trigger("cartpole", "first")
+    assert (fit.wait(), game.wait()) == ("success", "success"), fit.log("fit") + game.log("cartpole")
+    assert client.version("fashion-fit").metrics["val_accuracy"] > 0.85
+    returned = up.call("GET", f"{game.path}/taskInstances/cartpole/xcomEntries/return_value")["value"]
+    assert float(returned) == client.version("cartpole").metrics["episode_length"] > 300
 
 
 def test_everything_listens_on_loopback_and_ends_on_ctrl_c(up, client, home, go):

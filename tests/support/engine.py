@@ -113,7 +113,7 @@ def launch(source, scratch, *arguments, **fields):
 
 def run_workers(*arguments, **fields):
     outcome = launch(*arguments, **fields)
-    assert outcome.failure is None
+    assert outcome.failure is None, outcome.failure
     return outcome.result
 
 

@@ -56,6 +56,7 @@ def install():
     spark_venv()
     kubernetes()
     coredns()
+    torch_python()
 
 
 def hadoop_jars():
@@ -74,6 +75,11 @@ def kubernetes():
 
 def coredns():
     return _from_conda("coredns-1.8.4", "coredns=1.8.4") / "coredns"
+
+
+def torch_python():
+    """An environment that has PyTorch and nothing of Starloom's."""
+    return _from_conda("pytorch", "python=3.12", "pytorch-cpu", "numpy", "nomkl") / "python"
 
 
 def spark_venv():

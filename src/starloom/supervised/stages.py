@@ -6,6 +6,7 @@ with Sublinear Memory Cost").
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -41,7 +42,7 @@ class Stages:
             traces.append(trace(*arguments))
             return traces[-1].results
 
-        graph = tf.function(record, autograph=False).get_concrete_function(*signature).graph
+        graph = compiled(record, *signature, xla=xla).graph
         self._arguments = [tensor.name for tensor in graph.inputs[: len(signature)]]
         self._results = [tensor.name for tensor in traces[-1].results]
         self._stages = _cut(graph, traces[-1], set(self._arguments))
@@ -103,7 +104,7 @@ def _ancestors(ops: Iterable[Any], at_hand: set[str]) -> set[Any]:
 def _recomputed(graph: Any, forward: set[Any], stretches: list[list[Tensor]]) -> set[str]:
     """An op belongs to the last stretch that it depends on. What only its own stretch reads is dropped."""
     level = {weight.op: number for number, weights in enumerate(stretches) for weight in weights}
-    ops = [op for op in graph.get_operations() if op in forward]
+    ops = list(TopologicalSorter({op: [tensor.op for tensor in op.inputs] for op in forward}).static_order())
     for op in ops:
         level[op] = max([level.get(op, -1), *(level[tensor.op] for tensor in op.inputs)])
     kept = {tensor.name for op in ops for tensor in op.inputs if 0 <= level[tensor.op] < level[op]}
@@ -128,7 +129,8 @@ def _compile(graph: Any, library: Any, stage: _Stage, xla: bool) -> Any:
     captured = {inside.name: outside for outside, inside in graph.captures if inside.op in ops}
 
     def run(*arguments: Tensor) -> list[Tensor]:
-        given = captured | dict(zip(fed.values(), arguments, strict=True))
+        given = {name: tf.compat.v1.get_default_graph().capture(each) for name, each in captured.items()}
+        given |= zip(fed.values(), arguments, strict=True)
         return list(tf.graph_util.import_graph_def(definition, given, stage.gives, name=""))
 
     return compiled(run, *(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in taken), xla=xla)

@@ -32,7 +32,8 @@ def as_tensor(array: Array) -> Tensor:
 @lru_cache(maxsize=32)
 def constant(value: object, dtype: Any = None) -> Tensor:
     """Making even a scalar tensor takes tens of microseconds."""
-    return tf.constant(value, dtype)
+    with tf.init_scope():  # what is kept must belong to no trace
+        return tf.constant(value, dtype)
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:

@@ -1,0 +1,23 @@
+"""The data and specs of the supervised benchmarks. Fashion-MNIST is by Zalando Research (MIT)."""
+
+from pathlib import Path
+
+from starloom.spec.loading import load_any
+from starloom.spec.supervised import SupervisedSpec
+
+FOLDER = Path("/usr/share/datasets/fashion-mnist")
+ROWS = 60_000
+DAGS = Path(__file__).parents[1] / "dags"
+
+
+def spec_of(model: str, rows: int = ROWS, **sections: dict) -> SupervisedSpec:
+    if not FOLDER.exists():
+        raise SystemExit("These need Fashion-MNIST: apt install dataset-fashion-mnist")
+    data = {"train": f"{FOLDER}/train-*", "validation": f"{FOLDER}/t10k-*"}
+    task = {"task": "models:Chosen", "options": {"model": model, "rows": rows}}
+    return load_any({"name": model, "data": data, **task, **sections}).spec
+
+
+def code() -> dict[str, str]:
+    examples = {f"workloads/{path.name}": path.read_text() for path in DAGS.glob("workloads/*.py")}
+    return examples | {"models.py": (Path(__file__).parent / "peers/models.py").read_text()}
