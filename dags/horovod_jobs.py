@@ -24,7 +24,7 @@ with DAG(
 
 with DAG("cartpole", description="Reinforcement learning. Needs gymnasium.", tags=["starloom"]):
 
-    @task.horovod(workers=2)  # type: ignore[attr-defined,untyped-decorator]
+    @task.horovod(workers=2)
     def cartpole(rounds: int) -> float:
         from workloads.cartpole import learn
 

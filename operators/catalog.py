@@ -22,19 +22,24 @@ class PinSamplesOperator(StarloomOperator):
     """Record which files some locations hold now, and return the snapshot's id.
 
     Samples that are not there yet fail the task in the ordinary way, so its retries wait for them.
+
+    :param whole: for a supervised task: keep files that are empty, or whose names start with `_`.
     """
 
     template_fields: Sequence[str] = ("samples",)
 
-    def __init__(self, *, samples: Location | XComArg | Sequence[Location], **kwargs: Any) -> None:
+    def __init__(
+        self, *, samples: Location | XComArg | Sequence[Location], whole: bool = False, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
+        self.whole = whole
         self.samples: Any = checked_locations(samples)
 
     def execute(self, context: Context) -> str:
         with no_retry_on_bad_input():
             places = self.locate_all(self.samples, context)
             client, access = StarloomHook(self.conn_id).get_conn(), self.access()
-        snapshot = client.pin(places, access)
+        snapshot = client.pin(places, access, whole=self.whole)
         self.log.info("Pinned %s as snapshot %s.", ", ".join(places), snapshot)
         return snapshot
 

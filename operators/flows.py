@@ -129,7 +129,7 @@ def _train_and_publish(
         }
         workers = loaded.spec.resources.min_workers or loaded.spec.resources.workers
         pinned = {
-            name: _pin(name, places, wait_for_marker, shared)
+            name: _pin(name, places, wait_for_marker, shared, whole=not isinstance(loaded.spec, Spec))
             for name, places in {"samples": samples, "validation": validation, "holdout": holdout}.items()
             if places
         }
@@ -186,8 +186,10 @@ def _take_out(arguments: dict[str, Any], operator: type[StarloomOperator]) -> di
     return {name: arguments.pop(name) for name in names & arguments.keys()}
 
 
-def _pin(name: str, places: Locations, patience: timedelta | None, shared: dict[str, Any]) -> XComArg:
-    pin = PinSamplesOperator(task_id=f"pin_{name}", samples=places, **shared)
+def _pin(
+    name: str, places: Locations, patience: timedelta | None, shared: dict[str, Any], *, whole: bool
+) -> XComArg:
+    pin = PinSamplesOperator(task_id=f"pin_{name}", samples=places, whole=whole, **shared)
     if patience:
         PartitionSensor(task_id=f"wait_for_{name}", samples=places, timeout=patience, **shared) >> pin
     return pin.output

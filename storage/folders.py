@@ -33,7 +33,7 @@ def lay_out(
             raise DataError(f"{file.url} has a name that no file in a folder can have.")
         (path := folder.joinpath(*names)).parent.mkdir(parents=True, exist_ok=True)
         if not locations.scheme_of(file.url):
-            reader.read_range(file, 0, 1)  # which fails if it has changed
+            reader.read_range(file, 0, min(1, file.size))  # which fails if it has changed
             path.symlink_to(file.url)
             return
         with path.open("wb") as copy:

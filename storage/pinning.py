@@ -16,13 +16,19 @@ from starloom.storage.store import MARKER, Listing
 _UNFINISHED = re.compile(
     r"/(_temporary|\.spark-staging|\.hive-staging)|\.(_COPYING_|tmp|inprogress(\.[^/]*)?)$"
 )
+_KNOWN_MARKERS = re.compile(
+    r"\.|_(SUCCESS|(common_|spark_)?metadata|delta_log|_MACOSX|_pycache__)$|_(started|committed)_"
+)
 
 
-def pin(locations: Iterable[str], store_at: Callable[[str], Listing]) -> Snapshot:
-    """Pin files, folders and globs. A file that several of them name is taken once."""
+def pin(locations: Iterable[str], store_at: Callable[[str], Listing], *, whole: bool = False) -> Snapshot:
+    """Pin files, folders and globs. A file that several of them name is taken once.
+
+    :param whole: they are not tables, so an empty file or one named as `_DSC1.jpg` may be a sample.
+    """
     files: dict[str, File] = {}
     for location in locations:
-        found = list(islice(_find(location, store_at(location)), MAX_FILES + 1))
+        found = list(islice(_find(location, store_at(location), whole), MAX_FILES + 1))
         if not found:
             raise DataError(f"There are no samples at {location}: it is missing or empty.")
         if odd := next((file.url for file in found if re.search("[\ud800-\udfff]", file.url)), None):
@@ -78,7 +84,7 @@ def _fixed_names(names: list[str]) -> int:
     return next((i for i, name in enumerate(names) if re.search(r"[*?[]", name)), len(names))
 
 
-def _find(location: str, store: Listing) -> Iterator[File]:
+def _find(location: str, store: Listing, whole: bool = False) -> Iterator[File]:
     with suppress(NotFoundError):
         return iter([store.stat(location)])
     names = location.rstrip("/").split("/")
@@ -91,13 +97,17 @@ def _find(location: str, store: Listing) -> Iterator[File]:
 
     def matches(url: str, *, so_far: bool) -> bool:
         below = url.split("/")[fixed:]
-        return not any(map(_is_bookkeeping, below)) and _matches(below, names[fixed:], so_far)
+        return not any(_is_bookkeeping(name, whole) for name in below) and _matches(
+            below, names[fixed:], so_far
+        )
 
     listed = store.list("/".join(names[:fixed]) or "/", partial(matches, so_far=True))
     return (
         file
         for file in listed
-        if file.size and not file.url.endswith("_$folder$") and matches(file.url, so_far=False)
+        if (file.size or whole)
+        and not file.url.endswith(("/", "_$folder$"))
+        and matches(file.url, so_far=False)
     )
 
 
@@ -110,9 +120,10 @@ def _matches(names: list[str], pattern: list[str], so_far: bool) -> bool:
     return fnmatchcase(names[0], pattern[0]) and _matches(names[1:], pattern[1:], so_far)
 
 
-def _is_bookkeeping(name: str) -> bool:
+def _is_bookkeeping(name: str, whole: bool) -> bool:
     """Spark's and Hadoop's markers, checksums and unfinished files."""
-    return (name.startswith(("_", ".")) and "=" not in name) or bool(_UNFINISHED.search(f"/{name}"))
+    is_hidden = bool(_KNOWN_MARKERS.match(name)) if whole else name.startswith(("_", "."))
+    return (is_hidden and "=" not in name) or bool(_UNFINISHED.search(f"/{name}"))
 
 
 def _natural_order(file: File) -> tuple[list[str | int], str]:

@@ -40,7 +40,14 @@ def exported(client, model, folder):
 
 def test_a_command_gets_its_rank_and_inputs_and_what_it_saves_becomes_a_version(client, tmp_path):
     (tmp_path / "pictures/cats").mkdir(parents=True)
-    (tmp_path / "pictures/cats/a b.txt").write_text("miaow")
+    for name, text in {
+        "a b.txt": "miaow",
+        "_DSC1.jpg": "x",
+        "empty": "",
+        "_SUCCESS": "",
+        ".DS_Store": "x",
+    }.items():
+        (tmp_path / "pictures/cats" / name).write_text(text)
     (tmp_path / "helper.py").write_text("FACTOR = 7")
     source = """
         import helper
@@ -48,7 +55,7 @@ def test_a_command_gets_its_rank_and_inputs_and_what_it_saves_becomes_a_version(
         with job.timing("input"):
             time.sleep(0.2)
         job.report(score=helper.FACTOR + job.rank, undefined=float("nan"))
-        job.finish(sys.argv[1:])
+        job.finish(sys.argv[1:] + sorted(os.listdir(job.mounted("pictures") / "cats")))
         if job.rank == 0:
             with job.saving() as folder:
                 (folder / "heard").write_text((job.mounted("pictures") / "cats/a b.txt").read_text())
@@ -56,7 +63,8 @@ def test_a_command_gets_its_rank_and_inputs_and_what_it_saves_becomes_a_version(
     command = ["python", "main.py", "$HOME; two words"]
     path = write(tmp_path, source, command=command, inputs={"pictures": "pictures"}, env={"OWN": "x"})
     result = starloom_json("train", path)
-    assert (result["metrics"], result["value"]) == ({"score": 7, "undefined": None}, command[2:])
+    assert result["metrics"] == {"score": 7, "undefined": None}
+    assert result["value"] == [command[2], "_DSC1.jpg", "a b.txt", "empty"]
     assert result["shares"]["input"] > 0
     assert {"[0] 0 0 2 127.0.0.1 x", "[1] 1 1 2 127.0.0.1 x"} <= set(client.log(result["job"]).lines)
     assert (exported(client, result["model"], tmp_path) / "heard").read_text() == "miaow"
@@ -118,6 +126,11 @@ def test_a_fault_ends_every_process_and_is_named(client, tmp_path, fault, cause,
     children = [int(line.split()[-1]) for line in client.log(job.id).lines if "] child " in line]
     assert children
     eventually(lambda: not any(map(psutil.pid_exists, children)), 20)
+
+
+def test_a_worker_that_fails_after_worker_0_has_finished_fails_the_job(client, tmp_path):
+    job = client.wait(client.train(write(tmp_path, "time.sleep(job.rank); sys.exit(job.rank)")).id)
+    assert (job.state, job.failure.message) == ("failed", "The command of worker 1 exited with code 1.")
 
 
 def test_a_command_that_saves_nothing_makes_no_version_and_a_missing_program_is_named(client, tmp_path):

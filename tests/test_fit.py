@@ -24,13 +24,16 @@ model, (x, y) = tasks.Points(noisy=given.get("noisy")).model(), tasks.points(giv
 model.compile(distributed(keras.optimizers.SGD(0.1, 0.9)), tasks.Points().loss)
 
 def end_epoch(epoch, logs):
-    if epoch == 0 and given.get("preempt") and not job.restored():
+    if epoch == 1 and given.get("preempt") and not job.restored():
         os.kill(os.getppid(), signal.SIGTERM)
         while not job.is_preempted():
             pass
 
 epochs, own = 2 + job.rank * given.get("more", 0), slice(job.rank, None, job.size)
-callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=end_epoch), Distributed()]
+callbacks = [Distributed(), keras.callbacks.LambdaCallback(on_epoch_end=end_epoch)]
+if given.get("noisy"):  # no epoch counts as better than the first
+    epochs, callbacks = 9, [*callbacks, keras.callbacks.ReduceLROnPlateau("loss", patience=1, min_delta=9)]
+    callbacks.append(keras.callbacks.EarlyStopping("loss", min_delta=9, patience=3, mode="min"))
 model.fit(x[own], y[own], 60 // job.size, epochs, 0, callbacks, shuffle=False)
 job.finish(model.get_weights())
 """
@@ -57,7 +60,7 @@ def test_three_workers_match_plain_keras_though_their_seeds_and_epochs_differ(tm
     assert (result.metrics.keys(), result.shares["communication"] > 0) == ({"loss"}, True)
 
 
-def test_fit_ends_with_the_same_bits_through_a_preemption(tmp_path):
+def test_fit_and_its_callbacks_end_with_the_same_bits_through_a_preemption(tmp_path):
     given = {"rows": 120, "noisy": True}
     assert fit(launch, tmp_path, 2, preempt=True, **given).failure.cause == "stopped"
     [manifest] = tmp_path.rglob("manifest.json")

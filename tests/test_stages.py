@@ -43,11 +43,11 @@ def stages_of(descent, x, *, xla, recompute):
     return trace, Stages(trace, [tf.TensorSpec.from_tensor(x)], xla=xla)
 
 
-def descent_of(body, x):
+def descent_of(body, x, loss=tf.sin):
     start_afresh(0, "float32")
     model = keras.Model(given := keras.Input(x.shape[1:]), body(given))
     spec = tf.TensorSpec.from_tensor(x)
-    return Descent(model, spec, keras.optimizers.SGD(), lambda y, _: tf.reduce_sum(tf.sin(y)), TaskTraining())
+    return Descent(model, spec, keras.optimizers.SGD(), lambda y, _: tf.reduce_sum(loss(y)), TaskTraining())
 
 
 @pytest.mark.parametrize("body", [residual, attention, recurrent, tied])
@@ -77,3 +77,38 @@ def test_recomputing_holds_fewer_activations_between_stages():
     (gradients, kept), (again, few) = most_held(False), most_held(True)
     np.testing.assert_allclose(again, gradients, atol=1e-6)
     assert (kept >= 16, few <= 6) == (True, True)
+
+
+class Drawing(layers.Layer):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw = draw
+
+    def call(self, x):
+        return x * self.draw(x.shape)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def test_recomputing_does_not_draw_again():
+    """The loss is linear in each kernel, so it equals that kernel times its gradient."""
+
+    def body(x):
+        for _ in range(4):
+            x = Drawing(tf.random.normal)(layers.Dense(8, use_bias=False)(x))
+        return x
+
+    descent = descent_of(body, x := tf.ones((4, 8)), tf.identity)
+    loss, *gradients = stages_of(descent, x, xla=False, recompute=True)[1].run([x])
+    first = descent.trainable[0].numpy().ravel()
+    assert first @ gradients[-1].numpy()[: len(first)] == pytest.approx(float(loss), abs=1e-5)
+
+
+def test_an_unseeded_draw_differs_by_step_and_worker_and_repeats_on_resuming():
+    descent = descent_of(lambda x: Drawing(keras.random.normal)(layers.Dense(2)(x)), x := tf.ones((4, 8)))
+    losses = [
+        float(descent.differentiate(x, None, tf.ones(2), descent.place(*at)).loss)
+        for at in ((1, 0), (2, 0), (1, 1), (1, 0))
+    ]
+    assert (len(set(losses)), losses[0]) == (3, losses[3])

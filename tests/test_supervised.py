@@ -63,12 +63,21 @@ def alone(tmp_path_factory):
     )
 
 
-def test_one_worker_trains_as_keras_does(tmp_path):
-    result = train(tmp_path, training={"shuffle": False, "momentum": 0.9})
+@pytest.mark.parametrize("options", [{}, {"convolves": True}])
+def test_one_worker_trains_as_keras_does(tmp_path, options):
+    """An epoch is 32 steps at once, then 8, and then one of three rows."""
+    training = {
+        "shuffle": False,
+        "momentum": 0.5,
+        "batch_size": 5,
+        "schedule": "linear",
+        "learning_rate": 0.02,
+    }
+    result = train(tmp_path, options, training=training)
     start_afresh(0, "float32")
-    model = Points().model()
-    model.compile(keras.optimizers.SGD(0.1, 0.9), Points().loss, metrics=["accuracy"])
-    model.fit(*points(), batch_size=50, epochs=2, shuffle=False, verbose=0)
+    model, rate = Points(**options).model(), keras.optimizers.schedules.PolynomialDecay(0.02, 82, 0)
+    model.compile(keras.optimizers.SGD(rate, 0.5), Points().loss, metrics=["accuracy"])
+    model.fit(*points(), batch_size=5, epochs=2, shuffle=False, verbose=0)
     for weight in model.weights:
         np.testing.assert_allclose(weights_of(result)[f"model/model/{weight.path}:0"], weight, atol=1e-5)
     x, y = points(51, seed=1)
@@ -170,7 +179,7 @@ def test_a_fault_on_one_rank_ends_the_job_and_is_named(tmp_path, fault, cause, w
         (
             {"training": {"optimizer": "sgd", "learning_rate": 1e30}},
             DivergedError,
-            r"The loss is (NaN|inf) at step 2",
+            r"The loss is (NaN|inf) by step 4",
         ),
     ],
 )
@@ -222,3 +231,8 @@ def test_a_version_is_evaluated_exported_and_continued_through_the_server(client
     path.write_text(yaml.safe_dump(source))
     child = client.version(client.wait(client.train(path).id).model)
     assert (child.parent, child.metrics["loss"]) == ("points@1", pytest.approx(first.result.metrics["loss"]))
+    assert client.pin_version("points@1").served
+    copy = client.wait(client.start(Export(model=child.model, destination=str(tmp_path / "copy"))).id)
+    assert state_of(f"{copy.result.output}/manifest.json").keys() == state_of(first.result.checkpoint).keys()
+    with pytest.raises(SpecError, match='"points" is a supervised model, and this is a command'):
+        client.train({"name": "points", "command": "true"})

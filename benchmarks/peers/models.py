@@ -1,5 +1,8 @@
 """The models that every side of the supervised benchmarks trains."""
 
+from pathlib import Path
+from types import SimpleNamespace
+
 import keras
 import numpy as np
 from keras import layers
@@ -26,3 +29,15 @@ class Chosen(Fashion):
         images, labels = super().data(files, training)
         chosen = np.arange(self._rows if training else len(labels)) % len(labels)
         return images[chosen], labels[chosen]
+
+
+def prepare(given):
+    """For a peer: the task, its model, and its training and test samples."""
+    keras.utils.set_random_seed(given["seed"])
+    task, folder = Chosen(given["model"], given["rows"]), Path(given["folder"])
+    train, test = (SimpleNamespace(paths=sorted(folder.glob(f"{name}-*"))) for name in ("train", "t10k"))
+    return task, task.model(), task.data(train, True), task.data(test, False)
+
+
+def accuracy(model, images, labels):
+    return float(np.mean(np.argmax(model(images), 1) == labels))

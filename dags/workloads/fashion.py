@@ -28,7 +28,7 @@ class Fashion(Task):
             ]
         )
 
-    def data(self, files: Files, training: bool) -> tuple[Any, Any]:
+    def data(self, files: Files, training: bool) -> Any:
         return read_fashion(*files.paths)
 
     def loss(self, labels: Any, outputs: Any) -> Any:

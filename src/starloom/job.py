@@ -13,7 +13,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, SupportsFloat
@@ -25,6 +25,8 @@ local_rank = int(os.environ.get("LOCAL_RANK", 0))
 _desk = Path(os.environ["STARLOOM_DESK"]) if "STARLOOM_DESK" in os.environ else None
 _metrics: dict[str, float] = {}
 _seconds: dict[str, float] = {}
+#: Each is called with every folder that is saved, and may add to it.
+on_saving: list[Callable[[Path], None]] = []
 
 
 def mounted(name: str) -> Path:
@@ -94,6 +96,8 @@ def saving() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=_desk) as scratch:
         (folder := Path(scratch, "files")).mkdir()
         yield folder
+        for add in on_saving:
+            add(folder)
         if _desk:
             folder.rename(_desk / "saved")
             while (_desk / "saved").exists():

@@ -41,12 +41,20 @@ def code():
 
 
 class Points(Task):
-    def __init__(self, widths=(16,), noisy=False, source="arrays", fault=None, pause=0):
+    def __init__(self, widths=(16,), noisy=False, source="arrays", fault=None, pause=0, convolves=False):
+        self.convolves = convolves
         self.widths, self.noisy, self.source, self.fault, self.pause = widths, noisy, source, fault, pause
         self.is_faulty = os.environ.get("RANK") == "1"
 
     def model(self):
         stack = [keras.Input((6,))]
+        if self.convolves:
+            stack += [
+                layers.Reshape((2, 3, 1)),
+                layers.Conv2D(3, 2),
+                layers.BatchNormalization(momentum=0.9),
+                layers.Flatten(),
+            ]
         for width in self.widths:
             stack.append(layers.Dense(width, "tanh", kernel_regularizer=keras.regularizers.L2(1e-3)))
             stack += [layers.BatchNormalization(), layers.Dropout(0.2)] if self.noisy else []

@@ -15,6 +15,7 @@ from starloom.errors import NotFoundError
 from starloom.spec import locations
 from starloom.spec.api import VersionView
 from starloom.spec.resources import Resources
+from starloom.spec.supervised import SupervisedSpec
 from starloom.spec.work import Evaluate, Export
 
 app, by_default = group("List, inspect, evaluate, publish, pin and export model versions, and mend lineages.")
@@ -63,7 +64,8 @@ def evaluate(
 ) -> None:
     """Measure a version on labelled rows."""
     client = Client()
-    work = Evaluate(model=model, samples=client.pin(samples), format=format_of(format_text))
+    pinned = client.pin(samples, whole=isinstance(client.version(model).spec, SupervisedSpec))
+    work = Evaluate(model=model, samples=pinned, format=format_of(format_text))
     finish(client, client.start(work, Resources(workers=workers)), as_json=as_json)
 
 

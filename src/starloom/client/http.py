@@ -5,6 +5,7 @@ import os
 import time
 import uuid
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from starloom import errors
@@ -25,6 +26,7 @@ from starloom.spec.release import Release
 from starloom.spec.resources import QuotaRequest, Resources
 from starloom.spec.schema import validate
 from starloom.spec.snapshot import Snapshot
+from starloom.spec.supervised import SupervisedSpec
 from starloom.spec.work import Assignment, Run, TrainStream, Work, training_of
 
 _POLL_SECONDS = 0.2
@@ -38,13 +40,18 @@ class Client:
         self.drive, self.datasets, self.users = Drive(connection), Datasets(connection), Users(connection)
         self.lineages = Lineages(connection)
 
-    def locate(self, samples: Iterable[str], access: Access | None = None) -> Snapshot:
+    def locate(
+        self, samples: Iterable[str], access: Access | None = None, *, whole: bool = False
+    ) -> Snapshot:
         """The files at these locations as they are now."""
-        return locate(self._connection, samples, access or Access.from_environment())
+        return locate(self._connection, samples, access or Access.from_environment(), whole=whole)
 
-    def pin(self, samples: Iterable[str], access: Access | None = None) -> str:
-        """Record the files at these locations as they are now. Gives the snapshot's id."""
-        return self._call(str, "POST", "snapshots", self.locate(samples, access))
+    def pin(self, samples: Iterable[str], access: Access | None = None, *, whole: bool = False) -> str:
+        """Record the files at these locations as they are now. Gives the snapshot's id.
+
+        :param whole: for a task or a command: keep files that are empty, or whose names start with `_`.
+        """
+        return self._call(str, "POST", "snapshots", self.locate(samples, access, whole=whole))
 
     def mount(self, snapshot: Snapshot) -> Links:
         """Links to a snapshot's dataset and drive files, for reading them outside a job."""
@@ -69,11 +76,15 @@ class Client:
             return self.start(self.pin_inputs(loaded.spec), code=code)
         if not (data := loaded.spec.data).train:
             raise errors.SpecError("data.train: say where the samples are.")
-        validation = self.pin(data.validation) if data.validation else None
-        return self.start(training_of(loaded.spec, self.pin(data.train), validation), code=code)
+        pin = partial(self.pin, whole=isinstance(loaded.spec, SupervisedSpec))
+        validation = pin(data.validation) if data.validation else None
+        return self.start(training_of(loaded.spec, pin(data.train), validation), code=code)
 
     def pin_inputs(self, spec: CommandSpec, access: Access | None = None) -> Run:
-        return Run(spec=spec, inputs={name: self.pin(places, access) for name, places in spec.inputs.items()})
+        return Run(
+            spec=spec,
+            inputs={name: self.pin(places, access, whole=True) for name, places in spec.inputs.items()},
+        )
 
     def train_stream(self, spec: SpecSource, gate: dict[str, str] | None = None) -> api.JobView:
         """Train on a spec's `stream` until cancelled. A running job whose spec differs is replaced."""

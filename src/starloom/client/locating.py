@@ -16,7 +16,7 @@ from starloom.storage.store import Listing
 from starloom.storage.stores import COMMAND_PATIENCE, Stores
 
 
-def locate(connection: Connection, samples: Iterable[str], access: Access) -> Snapshot:
+def locate(connection: Connection, samples: Iterable[str], access: Access, *, whole: bool) -> Snapshot:
     stores, known = Stores(access, COMMAND_PATIENCE), []
 
     @cache
@@ -40,7 +40,7 @@ def locate(connection: Connection, samples: Iterable[str], access: Access) -> Sn
     if "drive" in map(locations.scheme_of, places):
         known += connection.call(list[File], "GET", "drive")
     mounted = _KnownFiles(known)
-    return pin(places, store_at)
+    return pin(places, store_at, whole=whole)
 
 
 class _KnownFiles:

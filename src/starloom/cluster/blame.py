@@ -41,7 +41,7 @@ def _laggards(stacks: str) -> str:
 def _standing(ending: Ending) -> int:
     """Losing a peer, above all while they meet, can raise anything. A real error comes again."""
     if (failure := ending.outcome.failure) is None:
-        return 0
+        return 6 if ending.awaits_others else 0
     if failure.cause == "crash":
         return 3 if ending.is_silent else 5
     return {"stopped": 2, "error": 4}.get(failure.cause, 1)

@@ -11,6 +11,7 @@ from starloom.errors import ConflictError, StarloomError
 from starloom.server import checkpoints, versions
 from starloom.server.catalog import Catalog
 from starloom.server.tables import Serving, Space, Version
+from starloom.spec.job import Spec
 from starloom.spec.release import Release
 
 log = logging.getLogger(__name__)
@@ -73,6 +74,7 @@ class Announcer:
                 (serving, serving.store, release_of(session, version, serving))
                 for serving in session.scalars(select(Serving).where(Serving.written < Serving.number))
                 if (version := versions.by_bare_name(session, serving.space, serving.name))
+                and isinstance(version.job.any_spec, Spec)  # no predictor serves any other
             ]
         for serving, store, release in pending:
             try:

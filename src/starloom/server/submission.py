@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from starloom.errors import ConflictError, ForbiddenError, NotFoundError, SpecError
@@ -12,9 +13,9 @@ from starloom.server.people import Caller
 from starloom.server.tables import Job, SnapshotRow, Space, Version
 from starloom.spec import locations
 from starloom.spec.access import Access
-from starloom.spec.api import DagOwner, JobRequest, Owner, TaskOwner, UserOwner
+from starloom.spec.api import ACTIVE_STATES, DagOwner, JobRequest, Owner, TaskOwner, UserOwner
 from starloom.spec.gate import Gate, check_interval_spec
-from starloom.spec.kinds import as_feed, title_of
+from starloom.spec.kinds import AnySpec, as_feed, title_of
 from starloom.spec.lineage import Interval
 from starloom.spec.people import ADMIN
 from starloom.spec.work import (
@@ -30,6 +31,7 @@ from starloom.spec.work import (
     Train,
     TrainStream,
     TrainSupervised,
+    Versioned,
     Work,
     outputs_of,
     score_columns,
@@ -110,6 +112,8 @@ def _create(session: Session, catalog: Catalog, caller: Caller, space: str, requ
     )
     if isinstance(request.owner, TaskOwner):
         _stop_cleared(session, caller, space, request.owner)
+    if isinstance(request.work, Versioned | TrainStream):
+        _check_kind(session, space, request.work.spec)
     work, base = _pin_base(session, space, request.work)
     job = Job(
         key=request.key,
@@ -175,6 +179,19 @@ def _take_over(session: Session, catalog: Catalog, job: Job, access: Access) -> 
         )
     job.replaces = last.id if (last := streams.predecessor(session, job)) else None
     return job
+
+
+def _check_kind(session: Session, space: str, spec: AnySpec) -> None:
+    """Lineages, streams and predictors follow a name, so all its versions must be of one kind."""
+    making = select(Job).filter_by(space=space, subject=spec.name).where(Job.state.in_(ACTIVE_STATES))
+    made = (
+        select(Job)
+        .join(Version, Version.job_id == Job.id)
+        .where(Version.space == space, Version.name == spec.name)
+    )
+    for job in (*session.scalars(making.limit(1)), *session.scalars(made.limit(1))):
+        if type(job.any_spec) is not type(spec):
+            raise SpecError(f'name: "{spec.name}" is {title_of(job.any_spec)}, and this is {title_of(spec)}.')
 
 
 def _pin_base(session: Session, space: str, work: Work) -> tuple[Work, Version | None]:

@@ -338,3 +338,5 @@ class Ending(Record):
     at: float
     #: The worker died without a word.
     is_silent: bool = False
+    #: It is a command's result, which holds only if all the other workers end well too.
+    awaits_others: bool = False

@@ -23,6 +23,8 @@ from starloom.training.reader import Reader, Rows, prefetched
 from starloom.training.tensors import Tensor, as_tensor
 
 _AHEAD = 2
+#: Of steps that are taken at once: how many, their bytes, and their rows times the model's weights.
+_MOST_STEPS, _MOST_BYTES, _MOST_WORK = 32, 2**24, 2**30
 
 
 class Batch(NamedTuple):
@@ -57,23 +59,35 @@ class Batches:
         )
         self._decoders = Decoders(self._decode, count)
 
-    def epoch(self, epoch: int, offset: int = 0) -> Iterator[Batch]:
-        return prefetched(self._batches(epoch, offset), _AHEAD)
+    def epoch(self, epoch: int, offset: int = 0, steps: int = 1) -> Iterator[Batch]:
+        """Each holds up to `steps` whole batches, and is padded to that many."""
+        return prefetched(self._batches(epoch, offset, steps), _AHEAD)
+
+    def steps_at_once(self, weights: int) -> int:
+        """A small model's step takes little longer than the Python around it. `decode` gets one batch."""
+        size, arrays = self._spec.training.batch_size, tf.nest.flatten(self.example)
+        most = (
+            _MOST_BYTES // (size * sum(array[:1].nbytes for array in arrays)),
+            _MOST_WORK // (size * weights),
+        )
+        return 1 if self._samples.decode else max(1, min(_MOST_STEPS, self.rows // size, *most))
 
     def close(self) -> None:
         self._decoders.close()
 
-    def _batches(self, epoch: int, offset: int) -> Iterator[Batch]:
+    def _batches(self, epoch: int, offset: int, steps: int) -> Iterator[Batch]:
         training, (rank, workers) = self._spec.training, (self._team.rank, self._team.size)
-        pick, cuts = self._picker(epoch), [*range(offset, self.rows, training.batch_size), self.rows]
+        pick, together = self._picker(epoch), steps * training.batch_size
+        whole = max(offset, self.rows - (self.rows - offset) % training.batch_size)
+        cuts = sorted({*range(offset, whole, together), whole, self.rows})
         picks, waiting = tee((pick(*span, rank, workers), span) for span in pairwise(cuts))
         decoded = self._decoders.map(
-            (picked, (training.seed, epoch * self._shuffles, start, rank))
-            for picked, (start, _) in picks
-            if len(picked)
+            (picked, (training.seed, epoch, start, rank)) for picked, (start, _) in picks if len(picked)
         )
         for picked, (start, stop) in waiting:
             arrays = tf.nest.flatten(next(decoded)) if len(picked) else [[]]
+            if training.batch_size < stop - start < together:
+                arrays = [np.resize(array, (together, *array.shape[1:])) for array in arrays]
             count = len(arrays[-1])
             size = training.micro_batch_size or max(1, count)
             parts = [[_on_device(array[at : at + size]) for array in arrays] for at in range(0, count, size)]

@@ -8,23 +8,20 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
 import tensorflow as tf
-from safetensors.numpy import load_file, save_file
 
 from starloom import job
 from starloom.errors import DivergedError, SpecError
-from starloom.jit import Array
 from starloom.spec.schema import validate
 from starloom.spec.supervised import Communication
+from starloom.supervised.keeper import Keeper
 from starloom.training import drift, gpu
 from starloom.training.communicator import Communicator, connect
-from starloom.training.descent import assign, named, random_states_of, values_of
 from starloom.training.fusion import GradientSum, pieces_of
 from starloom.training.reporter import Reporter
 from starloom.training.seat import Seat
@@ -32,9 +29,6 @@ from starloom.training.tensors import Tensor, flatten, unflatten
 
 _wrapped: "WeakKeyDictionary[Any, _Averaging]" = WeakKeyDictionary()
 _connections: list[object] = []
-_fits = count()
-#: The last saved state of each call of `fit`, by its file's name. A resumed program makes them all again.
-_states: dict[str, dict[str, Array]] = {}
 
 # Here, because once TensorFlow has made a variable it is too late.
 _HAS_GPU = bool(tf.config.list_physical_devices("GPU"))
@@ -159,32 +153,29 @@ class _Averaging:
 class Distributed(keras.callbacks.Callback):  # type: ignore[misc]
     """Starts all workers from the same weights, and reports, checkpoints and resumes by the epoch.
 
-    Put it first, so that other callbacks see metrics over all workers, and decide alike.
+    It comes first, so that other callbacks see metrics over all workers, and decide alike.
     """
 
     def on_train_begin(self, logs: Any = None) -> None:
-        model = self.model
+        # Keras gives a callback no other way to the rest, whose state is saved once they have acted.
+        model, callbacks = self.model, sys._getframe(1).f_locals["self"].callbacks
+        if callbacks[0] is not self:
+            raise SpecError("Distributed: put it first among the callbacks.")
         if model.optimizer not in _wrapped:
             raise SpecError("Distributed: compile the model with `distributed(optimizer)`, outermost.")
-        self._averaging = averaging = _wrapped[model.optimizer]
-        self._team, self._epoch, self._is_training = averaging.team, 0, False
-        self._name = f"fit-{next(_fits)}.safetensors"
         if not model.built:
             raise SpecError("Distributed: build the model before `fit`, or give it a keras.Input.")
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
+        self._averaging = averaging = _wrapped[model.optimizer]
+        self._team, self._is_training = averaging.team, False
         averaging.meet("starting to fit")
-        self._variables = named("model", model.weights) | named("optimizer", model.optimizer.variables)
-        self._random_states = random_states_of(model)
-        self._restore()
+        callbacks.append(keeper := Keeper(averaging.team, callbacks[1:]))
+        keeper.set_model(model)
         averaging.begin(model)
-        job.is_preempted()  # from now on, it is given time to end its epoch
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        """Dropout then differs between workers, and is the same after resuming."""
-        self._is_training, random = True, np.random.default_rng([epoch, self._team.rank, self._seed])
-        for state in self._random_states:
-            state.assign(random.integers(2**30, size=state.shape))
+        self._is_training = True
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         job.pulse()
@@ -204,39 +195,11 @@ class Distributed(keras.callbacks.Callback):  # type: ignore[misc]
         )
         job.report(**logs)
         job.spend("communication", self._averaging.reporter.seconds.pop("communication", 0))
-        self._epoch = epoch + 1
-        if job.wants_checkpoint():
-            self._save(is_finished=False)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._averaging.meet("ending fit")
-        self.model._initial_epoch = None
-        self._save(is_finished=True)
 
     def _end_training(self) -> None:
         if self._is_training:
             self._is_training = False
             self._averaging.follow()
-
-    def _save(self, *, is_finished: bool) -> None:
-        if self._team.rank:
-            return
-        place = {"epoch": sys.maxsize if is_finished else self._epoch, "seed": self._seed}
-        _states[self._name] = values_of(self._variables) | {key: np.array(place[key]) for key in place}
-        with job.saving() as folder:
-            for name, state in _states.items():
-                save_file(state, folder / name)
-
-    def _restore(self) -> None:
-        """From the checkpoint if it has come as far as this call of `fit`, and otherwise from worker 0."""
-        folder, team = job.restored(), self._team
-        if folder and (folder / self._name).exists():
-            _states[self._name] = state = load_file(folder / self._name)
-            assign(self._variables, state)
-            self._epoch, self._seed = int(state["epoch"]), int(state["seed"])
-            self.model._initial_epoch = self._epoch  # as Keras's own BackupAndRestore does
-            return
-        self._seed = team.gather(sum(int(state.numpy()[0]) for state in self._random_states) % 2**31)[0]
-        for name, value in values_of(self._variables).items():
-            own = np.array(value if team.rank == 0 else np.zeros_like(value), float)
-            self._variables[name].assign(team.sum(own.reshape(-1)).reshape(value.shape).astype(value.dtype))

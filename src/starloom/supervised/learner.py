@@ -98,15 +98,17 @@ class TaskLearner:
         return (piece for piece in pieces)
 
     def batches(self, epoch: int, offset: int) -> Iterator[tuple[int, Batch]]:
-        return ((batch.rows, batch) for batch in self.samples.epoch(epoch, offset))
+        weights = self._network.model.count_params()
+        steps = self.samples.steps_at_once(weights) if self._stepper.takes_several else 1
+        return ((batch.rows, batch) for batch in self.samples.epoch(epoch, offset, steps))
 
     def step(self, batch: Batch, step: int, rate: Rate, votes: Array) -> tuple[float, Array]:
-        self._step = step
-        loss, votes = self._stepper.step(batch, step, rate.dense, votes)
+        self._step = step + len(rate.later)
+        loss, votes = self._stepper.step(batch, step, rate, votes)
         if not math.isfinite(loss):
             raise DivergedError(
-                f"The loss is {str(loss).replace('nan', 'NaN')} at step {step}. Lower the learning rate, "
-                "add a warmup, or look for inputs and labels that are out of range."
+                f"The loss is {str(loss).replace('nan', 'NaN')} by step {self._step}. Lower the learning "
+                "rate, add a warmup, or look for inputs and labels that are out of range."
             )
         if step % drift.EVERY_STEPS == 0:
             self._check_replicas()

@@ -9,6 +9,7 @@ import tensorflow as tf
 from starloom.errors import SpecError
 from starloom.spec.gate import Metrics
 from starloom.spec.supervised import SupervisedSpec
+from starloom.supervised import batch_norm
 from starloom.supervised.batches import Batches
 from starloom.supervised.task import Task
 from starloom.training.communicator import Communicator
@@ -31,6 +32,8 @@ class Network:
         self.model(tensors, training=False)
         self.signature = tf.nest.map_structure(tf.TensorSpec.from_tensor, tensors)
         self.uses_xla = self._suits_xla() if spec.training.xla is None else spec.training.xla
+        if not self.uses_xla:
+            batch_norm.fuse(self.model)
         self._metrics = list(task.metrics())
         self._forward = tf.function(
             partial(self.model, training=False), jit_compile=self.uses_xla, reduce_retracing=True

@@ -68,7 +68,7 @@ class Stages:
 
 def _cut(graph: Any, traced: Traced, arguments: set[str]) -> list[_Stage]:
     forward = _ancestors([traced.loss.op], set())
-    again = _recomputed(graph, forward, traced.stretches) if traced.stretches else set()
+    again = _recomputed(forward, traced.stretches) if traced.stretches else set()
     # Such as asserts, which no result depends on.
     effects = [op for op in graph.control_outputs if op.type not in _FREE]
     at_hand, cut = set(arguments), []
@@ -101,15 +101,15 @@ def _ancestors(ops: Iterable[Any], at_hand: set[str]) -> set[Any]:
     return found
 
 
-def _recomputed(graph: Any, forward: set[Any], stretches: list[list[Tensor]]) -> set[str]:
+def _recomputed(forward: set[Any], stretches: list[list[Tensor]]) -> set[str]:
     """An op belongs to the last stretch that it depends on. What only its own stretch reads is dropped."""
     level = {weight.op: number for number, weights in enumerate(stretches) for weight in weights}
     ops = list(TopologicalSorter({op: [tensor.op for tensor in op.inputs] for op in forward}).static_order())
     for op in ops:
         level[op] = max([level.get(op, -1), *(level[tensor.op] for tensor in op.inputs)])
     kept = {tensor.name for op in ops for tensor in op.inputs if 0 <= level[tensor.op] < level[op]}
-    stateful = set(graph.control_outputs)  # such as tf.random's, which would draw again
-    return {tensor.name for op in ops if op not in stateful for tensor in op.outputs} - kept
+    # Stateful ops, such as tf.random's, would draw again.
+    return {tensor.name for op in ops if not op._is_stateful for tensor in op.outputs} - kept
 
 
 def _compile(graph: Any, library: Any, stage: _Stage, xla: bool) -> Any:

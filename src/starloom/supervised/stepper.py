@@ -18,6 +18,7 @@ from starloom.training.communicator import Communicator
 from starloom.training.descent import Descent, Pass
 from starloom.training.fusion import GradientSum, pieces_of
 from starloom.training.reporter import Reporter
+from starloom.training.schedules import Rate
 from starloom.training.tensors import Tensor, call_flat, compiled, constant, flatten, unflatten
 
 #: Three votes, and a measurement of noise. They are summed with the loss.
@@ -41,6 +42,7 @@ class Stepper:
     ) -> None:
         """`example` is `(inputs, labels, weights)`, in the structure and types that batches have."""
         self._descent, self._example, self._team, self._xla = descent, example, team, xla
+        self._training = spec.training
         trainable, self._recomputes = descent.trainable, spec.training.recompute
         self._pieces = _stretches(trainable) if self._recomputes else pieces_of(trainable)
         self._sizes = [_count(descent.statistics) + 1 + _TALLIES]
@@ -51,14 +53,33 @@ class Stepper:
         self._staged = lru_cache(_SHAPES_KEPT)(self._compile_stages)
         self._whole = lru_cache(_SHAPES_KEPT)(self._compile_whole)
 
-    def step(self, batch: Batch, step: int, rate_scale: float, votes: Array) -> tuple[float, Array]:
+    @property
+    def takes_several(self) -> bool:
+        """Whether `step` may be given several batches at once."""
+        training = self._training
+        return self._is_alone and not (
+            training.micro_batch_size or training.noise_every or training.range_test
+        )
+
+    def step(self, batch: Batch, step: int, scale: Rate, votes: Array) -> tuple[float, Array]:
         """Gives the mean loss, and `votes` summed over the workers."""
-        descent, rate = self._descent, constant(self._descent.rate * rate_scale)
+        descent, rate = self._descent, constant(self._descent.rate * scale.dense)
         is_probing = descent.noise.is_due(step)
         if self._is_alone and len(batch.parts) == 1 and not is_probing:
-            [part] = batch.parts
-            arguments = [rate, constant((batch.rows,) * 2, tf.float32), descent.place(step, 0), *part]
-            return float(call_flat(self._whole(_shapes(part)), arguments)[0]), votes
+            [part], steps = batch.parts, 1 + len(scale.later)
+            arguments = [
+                rate,
+                constant((batch.rows // steps,) * 2, tf.float32),
+                descent.place(step, 0),
+                *part,
+            ]
+            if scale.later:
+                rates = (
+                    np.resize([scale.dense, *scale.later], part[-1].shape[0] * steps // batch.rows)
+                    * descent.rate
+                )
+                arguments[:1] = constant(steps), tf.constant(rates, tf.float32)
+            return float(call_flat(self._whole(_shapes(part)), arguments)[0]) / steps, votes
         difference = _squared_norm(list(self._shares(batch, step, None))[1:]) if is_probing else 0.0
         for share in self._shares(batch, step, (*votes.tolist(), difference)):
             self.sum.add(share)
@@ -116,15 +137,31 @@ class Stepper:
         return Stages(trace, [tf.TensorSpec([_TALLIES]), *self._signature(shapes)], xla=self._xla).run
 
     def _compile_whole(self, shapes: _Shapes) -> Any:
-        """With nothing to exchange, a step is one call."""
-        update = tf.function(self._descent.update, jit_compile=True, autograph=False)
+        """With nothing to exchange, a step is one call. So are several, if there are rows for them."""
+        update, size = (
+            tf.function(self._descent.update, jit_compile=True, autograph=False),
+            self._training.batch_size,
+        )
 
         def step(rate: Tensor, rows: Tensor, place: Tensor, *part: Tensor) -> list[Tensor]:
             found = self._differentiate(rows, place, part)
             update(found.gradients, found.moves, rate)
             return [found.loss]
 
-        return compiled(step, tf.TensorSpec([]), *self._signature(shapes), xla=self._xla)
+        def several(count: Tensor, rates: Tensor, rows: Tensor, place: Tensor, *part: Tensor) -> list[Tensor]:
+            batches = [tf.reshape(tensor, [-1, size, *tensor.shape[1:]]) for tensor in part]
+
+            def next_step(i: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+                here = place + tf.cast(tf.stack([i, 0]), tf.int64)
+                [loss] = step(tf.gather(rates, i), rows, here, *(tf.gather(each, i) for each in batches))
+                return i + 1, total + loss
+
+            return [tf.while_loop(lambda i, _: i < count, next_step, (0, 0.0), parallel_iterations=1)[1]]
+
+        if (steps := shapes[-1][0] // size) <= 1:
+            return compiled(step, tf.TensorSpec([]), *self._signature(shapes), xla=self._xla)
+        own = tf.TensorSpec([], tf.int32), tf.TensorSpec([steps])
+        return compiled(several, *own, *self._signature(shapes), xla=self._xla)
 
     def _update(self, rate: Tensor, first: Tensor, *totals: Tensor) -> None:
         trainable, gradients = self._descent.trainable, list[Tensor]()

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.random.seed_generator import global_seed_generator
 
 from starloom.errors import SpecError
 from starloom.jit import Array
 from starloom.spec.gate import Metrics
 from starloom.spec.recipe import Recipe
 from starloom.training.noise import NoiseScale
-from starloom.training.tensors import Tensor, constant
+from starloom.training.tensors import Tensor
 
 #: Takes the model's outputs and the targets, and gives the loss summed over the rows.
 LossFunction = Callable[[Any, Any], Tensor]
@@ -71,8 +72,9 @@ def assign(variables: Mapping[str, Any], state: Mapping[str, Array]) -> None:
 
 
 def random_states_of(model: Any) -> list[Any]:
+    """Those of its layers, and last that which `keras.random` draws from when it is given no seed."""
     weights = set(map(id, model.weights))
-    return [variable for variable in model.variables if id(variable) not in weights]
+    return [*(v for v in model.variables if id(v) not in weights), global_seed_generator().state]
 
 
 def statistics_of(model: Any, inputs: Any) -> list[Any]:
@@ -93,6 +95,7 @@ class Descent:
     def __init__(self, model: Any, inputs: Any, optimizer: Any, loss: LossFunction, recipe: Recipe) -> None:
         """`inputs` are `TensorSpec`s that the model can be called on."""
         self.model, self._loss, self._recipe = model, loss, recipe
+        self._random_states = random_states_of(model)
         self.trainable, self.statistics = model.trainable_variables, statistics_of(model, inputs)
         self.rate = float(optimizer.learning_rate.numpy())
         self.noise = NoiseScale(recipe.noise_every)
@@ -102,15 +105,14 @@ class Descent:
         )
         self._optimizer.build(self.trainable)
         self._skipped = keras.Variable(0, dtype="int32", trainable=False, name="skipped")
-        self._random_states = random_states_of(model)
 
     @property
     def predicts_as_it_trains(self) -> bool:
-        return not (self._is_random or self.statistics)
+        return not (self._random_states[:-1] or self._recipe.smoothout or self.statistics)
 
     def place(self, step: int, part: int) -> Tensor:
         """Randomness is a function of the seed, the step and the part of its batch, so none is stored."""
-        return constant((step, part) if self._is_random else (0, 0), tf.int64)
+        return tf.constant((step, part), tf.int64)
 
     def differentiate(
         self, inputs: Any, targets: Any, rows: Tensor, place: Tensor, learned: Sequence[str] = ()
@@ -167,10 +169,6 @@ class Descent:
     def load_optimizer(self, state: Mapping[str, Array]) -> None:
         assign(self._optimizer_variables(), state)
         self.noise.sums[:] = state.get(_NOISE, 0.0)
-
-    @property
-    def _is_random(self) -> bool:
-        return bool(self._random_states or self._recipe.smoothout)
 
     def _optimizer_variables(self) -> dict[str, Any]:
         return named("optimizer", [*self._optimizer.variables, *[self._skipped] * self.may_skip])

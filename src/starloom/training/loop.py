@@ -35,7 +35,7 @@ class Learner(Protocol):
         """The Keras model's learning rate, before any multiplier."""
 
     def batches(self, epoch: int, offset: int) -> Iterator[tuple[int, Any]]:
-        """The size of each remaining global batch, and this worker's slice of it."""
+        """The size of each remaining global batch, or of several at once, and this worker's slice."""
 
     def step(self, batch: Any, /, step: int, rate: Rate, votes: Array) -> tuple[float, Array]:
         """Train on a batch. Gives the mean loss, and `votes` summed over the workers."""
@@ -85,7 +85,6 @@ class Loop:
     def _begin(
         self, resume: list[CheckpointRef], parent: Checkpoint | None
     ) -> tuple[Position, CheckpointRef | None]:
-        self.checkpointer.build_on(parent)
         with self.reporter.timing("loading"):
             if found := self.checkpointer.restore(resume, self.learner.load):
                 position = found.manifest.position
@@ -103,10 +102,12 @@ class Loop:
         for rows, batch in reporter.waiting("input", learner.batches(position.epoch, position.offset)):
             # Votes ride with the gradients, so that all workers act on them after the same step.
             votes = np.array([self._stop.is_set(), checkpointer.is_due(), checkpointer.is_busy()], float)
-            loss, (stop, due, busy) = learner.step(batch, position.step + 1, self._rate(position), votes)
+            loss, (stop, due, busy) = learner.step(
+                batch, position.step + 1, self._rate(position, rows), votes
+            )
             position = position.model_copy(
                 update={
-                    "step": position.step + 1,
+                    "step": position.step + math.ceil(rows / self.training.batch_size),
                     "offset": position.offset + rows,
                     "loss": position.loss + loss * rows,
                 }
@@ -120,11 +121,13 @@ class Loop:
                 checkpointer.tend(position, learner.freeze, due=bool(due), busy=bool(busy))
         return position
 
-    def _rate(self, position: Position) -> Rate:
+    def _rate(self, position: Position, rows: int) -> Rate:
         training, cut = self.training, RATE_CUT if position.rate_was_cut else 1.0
         steps = math.ceil(self.learner.epoch_rows / training.batch_size)
         done = position.epoch * steps + position.offset // training.batch_size
-        return Rate(cut, cut * multiplier(training, done, training.epochs * steps))
+        due = range(done, done + math.ceil(rows / training.batch_size))
+        first, *later = (cut * multiplier(training, each, training.epochs * steps) for each in due)
+        return Rate(cut, first, tuple(later))
 
     def _judge(self, position: Position) -> Position:
         """Close an epoch: validate, and decide whether to go on, cut the rate or stop."""

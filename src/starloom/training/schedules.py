@@ -18,6 +18,8 @@ class Rate(NamedTuple):
     rows: float = 1.0
     #: Of the Keras model.
     dense: float = 1.0
+    #: The same for each further step, where several are taken at once.
+    later: tuple[float, ...] = ()
 
 
 def multiplier(recipe: Recipe, done: int, total: int | None = None) -> float:

@@ -29,11 +29,10 @@ def as_tensor(array: Array) -> Tensor:
     return tf.constant(array)
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=32, typed=True)
 def constant(value: object, dtype: Any = None) -> Tensor:
     """Making even a scalar tensor takes tens of microseconds."""
-    with tf.init_scope():  # what is kept must belong to no trace
-        return tf.constant(value, dtype)
+    return tf.constant(value, dtype)
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:

@@ -189,7 +189,8 @@ class Launcher:
             outcome, at = Outcome.model_validate_json(path.read_bytes()), path.stat().st_mtime
             if outcome.failure:
                 return self._ending(outcome.failure, at)
-            return None if rank else Ending(outcome=outcome, at=at)
+            is_command = isinstance(self._assignment.work, Run)
+            return None if rank else Ending(outcome=outcome, at=at, awaits_others=is_command)
         if code is None:
             return None
         killed = Failure(cause="crash", message=f"Worker {rank} {describe_exit(code)}.")

@@ -15,6 +15,7 @@ from starloom.spec.access import Credentials
 from starloom.spec.command import CommandSpec
 from starloom.spec.job import Spec
 from starloom.spec.kinds import as_feed
+from starloom.spec.snapshot import Snapshot
 from starloom.spec.supervised import SupervisedSpec
 from starloom.spec.work import Assignment, Result
 from starloom.storage.checkpoints import Checkpoint
@@ -79,8 +80,10 @@ class Site:
         self.reporter.begin("loading")
         if spec.training.range_test:
             return range_test(learner, spec.training, self.parent(), self.reporter)
-        loop = Loop(learner, spec.training, self.checkpointer(spec.checkpoints.every), self.reporter)
-        return loop.run(self.assignment.resume, self.parent())
+        checkpointer, parent = self.checkpointer(spec.checkpoints.every), self.parent()
+        if isinstance(spec, Spec):  # a supervised model has no rows, so all of it changes
+            checkpointer.build_on(parent)
+        return Loop(learner, spec.training, checkpointer, self.reporter).run(self.assignment.resume, parent)
 
     def select(self, snapshot: str, *, for_training: bool) -> Selected:
         spec = self.spec
@@ -96,10 +99,11 @@ class Site:
         if self._fetching.ident is None:
             self._fetching.start()
         self._small_files_fetched.wait()  # or the scan would fetch them too, one by one
+        pinned = self.assignment.snapshots[snapshot]
+        if isinstance(self.any_spec, SupervisedSpec):
+            pinned = Snapshot(files=[file for file in pinned.files if file.size])
         with self.reporter.timing("scanning"):
-            return Source(
-                self.assignment.snapshots[snapshot], self._inputs, reading, self.team, self.reporter
-            )
+            return Source(pinned, self._inputs, reading, self.team, self.reporter)
 
     def mount(self, snapshot: str, name: str, places: Sequence[str] = ()) -> Path:
         """A folder of a snapshot's files, which were pinned at `places`."""

@@ -69,7 +69,7 @@ class Observer:
             self._endings_of(index, pods.get(index), job, is_current=is_current) for index in range(count)
         ]
         outcome, known = None, [ending for of_pod in endings if of_pod for ending in of_pod]
-        if known:
+        if any(None not in endings or not ending.awaits_others for ending in known):
             self._first_ending = self._first_ending or now
             if is_read and (None not in endings or now - self._first_ending > _SETTLE_SECONDS):
                 outcome = self._blame(judge(known), job)
