@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -61,20 +63,26 @@ def run_peer(peer: str, pods: list[links.Pod], steps: int) -> list[float]:
 
 
 def _together(pods: list[links.Pod], commands: list[tuple[list[str], dict[str, str]]]) -> list[float]:
-    processes = [
-        subprocess.Popen(
-            [*pod.prefix, *command],
-            env={name: value for name, value in environment.items() if not name.lower().endswith("_proxy")},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for pod, (command, environment) in zip(pods, commands, strict=True)
-    ]
-    outputs = [process.communicate()[0] for process in processes]
-    if any(process.returncode for process in processes):
-        raise SystemExit("\n".join(outputs))
-    return json.loads([line for line in outputs[0].splitlines() if line.endswith("]")][-1])
+    """Gives their speed and accuracy. Each has process ids of its own, so nothing outlives it."""
+    tied = ["setpriv", "--pdeathsig", "KILL", "unshare", "--pid", "--mount-proc", "--kill-child"]
+    with tempfile.NamedTemporaryFile("a+") as log:
+        processes = [
+            subprocess.Popen(
+                [*pod.prefix, *tied, *command],
+                env={
+                    name: value for name, value in environment.items() if not name.lower().endswith("_proxy")
+                },
+                stdout=log,
+                stderr=log,
+            )
+            for pod, (command, environment) in zip(pods, commands, strict=True)
+        ]
+        while None in (codes := [process.poll() for process in processes]) and not any(codes):
+            time.sleep(0.2)
+        output = Path(log.name).read_text()
+    if any(codes):
+        raise SystemExit(output)
+    return json.loads(re.findall(r"(?m)^\[[\d., ]+\]$", output)[-1])
 
 
 def measure() -> dict[str, float]:
@@ -112,7 +120,7 @@ def _pod(folder: str, index: str, host: str, *command: str) -> None:
             subprocess.run(command, env=os.environ | seat.variables(), check=True)
         return
     endings = Launcher(AttemptFolder(Path(folder)), Outside(2, int(index), host)).run()
-    if index == "0":
+    if endings:
         if not (result := (outcome := judge(endings)).result):
             raise SystemExit(outcome.failure)
         print(json.dumps([result.samples_per_second, result.metrics["accuracy"]]))

@@ -1,8 +1,8 @@
 """Network namespaces that stand for pods, each joined to one switch by a link of limited speed."""
 
-import os
 import subprocess
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 from tests.support.processes import eventually
@@ -30,6 +30,8 @@ def pods(count, rate="1gbit"):
             _run(
                 holder,
                 f"ip address add 10.77.0.{i + 1}/24 dev eth0",
+                # Horovod's process sets ignore HOROVOD_GLOO_IFACE, and use the address of the host's name.
+                f"hostname 10.77.0.{i + 1}",
                 "ip link set eth0 up",
                 "ip link set lo up",
                 f"tc qdisc add dev eth0 {shaping}",
@@ -40,13 +42,13 @@ def pods(count, rate="1gbit"):
 @contextmanager
 def _namespace():
     """Gives the id of the process that holds it, which ends when its input does."""
-    with subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE) as holder:
-        eventually(lambda: os.readlink(f"/proc/{holder.pid}/ns/net") != os.readlink("/proc/self/ns/net"), 5)
+    with subprocess.Popen(["unshare", "--net", "--uts", "cat"], stdin=subprocess.PIPE) as holder:
+        eventually(lambda: Path(f"/proc/{holder.pid}/comm").read_text() == "cat\n", 5)
         yield holder.pid
 
 
 def _within(holder):
-    return ["nsenter", "--net", "--target", str(holder)]
+    return ["nsenter", "--net", "--uts", "--target", str(holder)]
 
 
 def _run(holder, *commands):

@@ -89,7 +89,7 @@ class Datasets:
 
     def _files(self, samples: Sequence[str], access: Access) -> dict[str, File]:
         places = [locations.resolve(location, Path()) for location in samples]
-        return by_relative_path(places, locate(self._connection, places, access), whole=True)
+        return by_relative_path(places, locate(self._connection, places, access, whole=True))
 
     def _add(self, name: str, files: dict[str, File], description: str, access: Access) -> DatasetVersionView:
         needed = access.only(*{locations.scheme_of(file.url) for file in files.values()})
