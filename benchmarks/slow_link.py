@@ -24,7 +24,8 @@ from starloom.worker.launcher import Launcher, Outside
 from tests.testbed import links
 
 BATCH = 256
-#: A side that falls short trains again, from the start, for the next number of steps.
+#: The other sides apply the whole gradient, as stock Horovod does. If top-k falls short of that accuracy, it
+#: trains again from the start for the next number of steps.
 STEPS = (232, 260, 290, 348, 464)
 #: Half the standard error of an accuracy on 10,000 rows.
 SLACK = 0.0017
@@ -102,7 +103,7 @@ def measure() -> dict[str, float]:
                     f"{name:28}{steps:4} steps{steps * BATCH / speed:7.1f} s  accuracy {accuracy:.4f}",
                     flush=True,
                 )
-                if accuracy >= (target := target or accuracy) - SLACK:
+                if accuracy >= (target := target or accuracy) - SLACK or name != TOP_K:
                     seconds[name] = steps * BATCH / speed
                     break
     names = ("vs_stock_horovod_1gbit", "fp16_vs_stock", "uncompressed_vs_stock", "mirrored_vs_stock")
