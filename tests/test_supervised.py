@@ -179,7 +179,7 @@ def test_a_fault_on_one_rank_ends_the_job_and_is_named(tmp_path, fault, cause, w
         (
             {"training": {"optimizer": "sgd", "learning_rate": 1e30}},
             DivergedError,
-            r"The loss is (NaN|inf) by step 4",
+            r"The loss is (NaN|inf) by step 2",
         ),
     ],
 )

@@ -222,9 +222,9 @@ def test_torch_ddp_on_two_preempted_workers_matches_one(up, client, home):
 def test_the_examples_of_fit_and_of_a_function_learn(up, client):
     fit, game = up.trigger("keras_fit", "first"), up.trigger("cartpole", "first")
     assert (fit.wait(), game.wait()) == ("success", "success"), fit.log("fit") + game.log("cartpole")
-    assert client.version("fashion-fit").metrics["val_accuracy"] > 0.85
+    assert client.version("fashion-fit@1").metrics["val_accuracy"] > 0.85
     returned = up.call("GET", f"{game.path}/taskInstances/cartpole/xcomEntries/return_value")["value"]
-    assert float(returned) == client.version("cartpole").metrics["episode_length"] > 300
+    assert float(returned) == client.version("cartpole@1").metrics["episode_length"] > 300
 
 
 def test_everything_listens_on_loopback_and_ends_on_ctrl_c(up, client, home, go):

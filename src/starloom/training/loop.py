@@ -133,7 +133,7 @@ class Loop:
         """Close an epoch: validate, and decide whether to go on, cut the rate or stop."""
         metrics = self.learner.validate() | {"train_loss": position.loss / position.offset}
         epoch = position.epoch + 1
-        figures = ", ".join(f"{name} {value:.5g}" for name, value in metrics.items() if value is not None)
+        figures = ", ".join(f"{name} {value:.5f}" for name, value in metrics.items() if value is not None)
         self.reporter.say(f"Epoch {epoch}: {figures}")
         changes = {"epoch": epoch, "offset": 0, "loss": 0.0, "metrics": metrics}
         changes["finished"] = epoch == self.training.epochs
