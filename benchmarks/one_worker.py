@@ -7,7 +7,7 @@ from statistics import median
 from benchmarks import fashion, ours
 from benchmarks.feed import last_line
 
-BATCH, STEPS, ROUNDS = 128, 448, 3
+BATCH, STEPS, ROUNDS = 128, 256, 3
 EPOCHS = {"conv": 2, "small": 10}
 
 
