@@ -14,6 +14,7 @@ from starloom.errors import StarloomError, UnavailableError
 from starloom.operators import intervals
 from starloom.operators.connections import access_from
 from starloom.operators.hook import StarloomHook
+from starloom.operators.links import JobLink, ModelLink, airflow_url, page_path
 from starloom.spec import locations
 from starloom.spec.access import Access
 from starloom.spec.api import JobView
@@ -31,6 +32,7 @@ class StarloomOperator(BaseOperator):
     :param cos_conn_id: an `aws` connection, with COS's keys and region, for cos://.
     :param hdfs_conn_id: a `webhdfs` connection for hdfs://.
     :param kafka_conn_id: a `kafka` connection, whose extra holds librdkafka's settings.
+    :param form: those of the DAG's params that are fields of a flow's trigger form.
     """
 
     ui_color = "#dfe3fb"
@@ -43,10 +45,13 @@ class StarloomOperator(BaseOperator):
         cos_conn_id: str | None = None,
         hdfs_conn_id: str | None = None,
         kafka_conn_id: str | None = None,
+        form: Sequence[str] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.conn_id, self.kafka_conn_id = conn_id, kafka_conn_id
+        self.conn_id, self.kafka_conn_id, self.form = conn_id, kafka_conn_id, form
+        #: By the name of the link that leads there.
+        self.pages: dict[str, str] = {}
         self.aws_conn_id, self.cos_conn_id, self.hdfs_conn_id = aws_conn_id, cos_conn_id, hdfs_conn_id
 
     @property
@@ -67,6 +72,10 @@ class StarloomOperator(BaseOperator):
     def load(self, spec: SpecSource | LoadedSpec[AnySpec]) -> LoadedSpec[Spec]:
         """That of a feed model."""
         return load_spec(spec, self.folder)
+
+    def link_to(self, space: str, job: int, model: str) -> None:
+        model_page = page_path(f"models/{model.partition('@')[0]}", space=space)
+        self.pages = {JobLink.name: page_path(f"jobs/{job}"), ModelLink.name: model_page}
 
     def warn_if_unwatched(self, job: JobView, missed: str) -> None:
         if not job.owner_is_watched:
@@ -97,11 +106,6 @@ def checked_location(location: Any) -> Any:
 
 def checked_locations(given: Any) -> Any:
     return list(map(checked_location, given)) if isinstance(given, list | tuple) else checked_location(given)
-
-
-def airflow_url() -> str:
-    """Tells this Airflow's jobs from any other's."""
-    return str(conf.get("api", "base_url", fallback="") or "http://localhost:8080").rstrip("/")
 
 
 def settle_seconds() -> float:

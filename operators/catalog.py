@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from airflow.sdk import Asset, Context, XComArg
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
-from starloom.operators import intervals
+from starloom.operators import forms, intervals
 from starloom.operators.base import Location, StarloomOperator, checked_locations, no_retry_on_bad_input
 from starloom.operators.hook import StarloomHook
+from starloom.operators.links import ModelLink
 from starloom.spec.api import VersionView
 from starloom.spec.gate import Gate, Metrics
 
@@ -82,6 +83,7 @@ class PublishOperator(StarloomOperator):
     """
 
     template_fields: Sequence[str] = ("model", "evaluation")
+    operator_extra_links = (ModelLink(),)
 
     def __init__(
         self,
@@ -102,9 +104,11 @@ class PublishOperator(StarloomOperator):
         if self.model.partition("@")[0] != self.name:
             raise AirflowFailException(f'{self.model} is not a version of "{self.name}".')
         with no_retry_on_bad_input():
-            verdict = (
-                StarloomHook(self.conn_id).get_conn().publish(self.model, self.publish_if, self.evaluation)
-            )
+            version = (client := StarloomHook(self.conn_id).get_conn()).version(self.model)
+            self.link_to(version.space, version.job, version.model)
+            if not forms.answers(context, self.form).get("publish", True):
+                raise AirflowSkipException(f"This run was asked not to publish {version.model}.")
+            verdict = client.publish(self.model, self.publish_if, self.evaluation)
         if verdict.objections:
             raise gate_failure(verdict.version, "; ".join(verdict.objections))
         announce(self, verdict.version, verdict.metrics, context)

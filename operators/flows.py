@@ -6,9 +6,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk import DAG, CronDataIntervalTimetable, DeltaDataIntervalTimetable, XComArg
+from airflow.sdk import DAG, CronDataIntervalTimetable, DeltaDataIntervalTimetable, Param, XComArg
 
 from starloom.errors import SpecError
+from starloom.operators import forms
 from starloom.operators.base import Location, StarloomOperator
 from starloom.operators.catalog import PinSamplesOperator, PublishOperator
 from starloom.operators.hook import StarloomHook
@@ -56,8 +57,11 @@ def batch_online(dag_id: str, *, spec: SpecSource, samples: Locations, **argumen
     dag_file, own = inspect.stack(0)[1].filename, _take_out(arguments, TrainIntervalOperator)
     if not (arguments.get("schedule") and arguments.get("start_date")):
         raise SpecError("schedule: a lineage needs intervals, so give a `schedule` and a `start_date`.")
-    with _dag(dag_id, dag_file, {"catchup": True} | arguments) as dag:
-        TrainIntervalOperator(task_id="train", spec=spec, samples=samples, **own)
+    loaded = load_spec(spec, Path(dag_file).parent)
+    about = f"Goes on training {loaded.spec.name} on each interval's samples, in order."
+    with _dag(dag_id, dag_file, about, {"catchup": True} | arguments) as dag:
+        form = _ask(dag, forms.for_training(loaded.spec))
+        TrainIntervalOperator(task_id="train", spec=loaded, samples=samples, **own | {"form": form})
     return dag
 
 
@@ -66,9 +70,11 @@ def streaming_training(dag_id: str, *, spec: SpecSource, **arguments: Any) -> DA
 
     :param arguments: those of `TrainStreamOperator`, and those of `DAG`.
     """
-    own = _take_out(arguments, TrainStreamOperator)
-    with _dag(dag_id, inspect.stack(0)[1].filename, _WATCHING | arguments) as dag:
-        TrainStreamOperator(task_id="train", spec=spec, **own)
+    dag_file, own = inspect.stack(0)[1].filename, _take_out(arguments, TrainStreamOperator)
+    loaded = load_spec(spec, Path(dag_file).parent)
+    about = f"Keeps a job training {loaded.spec.name} on a Kafka topic. Pausing the DAG stops it."
+    with _dag(dag_id, dag_file, about, _WATCHING | arguments) as dag:
+        TrainStreamOperator(task_id="train", spec=loaded, **own | {"form": _ask(dag, forms.for_streams())})
     return dag
 
 
@@ -80,7 +86,9 @@ def streaming_prediction(
     :param arguments: those of `PredictStreamOperator`, and those of `DAG`.
     """
     own = _take_out(arguments, PredictStreamOperator)
-    with _dag(dag_id, inspect.stack(0)[1].filename, _WATCHING | arguments) as dag:
+    about = f"Keeps a job scoring requests from Kafka with {model}. Pausing the DAG stops it."
+    with _dag(dag_id, inspect.stack(0)[1].filename, about, _WATCHING | arguments) as dag:
+        own["form"] = _ask(dag, forms.for_streams())
         PredictStreamOperator(task_id="predict", model=model, requests=requests, scores=scores, **own)
     return dag
 
@@ -120,7 +128,8 @@ def _train_and_publish(
         raise SpecError("publish_if: a gate needs `validation` or `holdout` samples to judge on.")
     Gate(publish_if or {}).check_metrics(loaded.spec)
 
-    with _dag(dag_id, dag_file, dag_arguments) as dag:
+    about = f"Trains {loaded.spec.name} afresh on each run's samples, and publishes it if it passes its gate."
+    with _dag(dag_id, dag_file, about, dag_arguments) as dag:
         shared: dict[str, Any] = {
             "conn_id": conn_id,
             "aws_conn_id": aws_conn_id,
@@ -148,6 +157,7 @@ def _train_and_publish(
             spec=loaded,
             samples=pinned["samples"],
             validation=pinned.get("validation"),
+            form=_ask(dag, forms.for_training(loaded.spec)),
             **shared,
         )
         model, evaluation = XComArg(train, "model"), None
@@ -162,6 +172,7 @@ def _train_and_publish(
             model=model,
             publish_if=publish_if,
             evaluation=evaluation,
+            form=_ask(dag, forms.for_publishing()),
             **shared,
         )
         if export_to:
@@ -195,8 +206,16 @@ def _pin(
     return pin.output
 
 
-def _dag(dag_id: str, dag_file: str, arguments: dict[str, Any]) -> DAG:
-    dag = DAG(dag_id, **arguments)
+def _ask(dag: DAG, fields: dict[str, Param]) -> list[str]:
+    """Add to the trigger form. A name that the DAG's own params have stays theirs."""
+    added = [name for name in fields if name not in dag.params]
+    dag.params.update({name: fields[name] for name in added})
+    return added
+
+
+def _dag(dag_id: str, dag_file: str, about: str, arguments: dict[str, Any]) -> DAG:
+    guide = f"{about}\n\nA task's **Starloom** tab shows why its job waits, its charts and its log."
+    dag = DAG(dag_id, **{"description": about, "doc_md": guide} | arguments)
     # Airflow 3 gives a plain cron or timedelta schedule an empty data interval.
     schedule = arguments.get("schedule")
     if isinstance(schedule, timedelta):

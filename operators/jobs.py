@@ -9,16 +9,16 @@ from airflow.sdk import Context, XComArg
 from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
 from airflow.sdk.execution_time.context import NEVER_EXPIRE
 
-from starloom.operators import intervals
+from starloom.operators import forms, intervals
 from starloom.operators.base import (
     Location,
     StarloomOperator,
-    airflow_url,
     checked_location,
     no_retry_on_bad_input,
     settle_seconds,
 )
 from starloom.operators.hook import StarloomHook, client_for
+from starloom.operators.links import JobLink, ModelLink, airflow_url
 from starloom.operators.trigger import JobTrigger
 from starloom.spec.api import JobRequest, JobView, TaskOwner
 from starloom.spec.code import bundle
@@ -35,6 +35,7 @@ class JobOperator(StarloomOperator):
     The task returns the job's summary, and each key of that is an XCom, such as `output["model"]`.
     """
 
+    operator_extra_links = (JobLink(), ModelLink())
     resources_wanted: Resources | None = None
     code: dict[str, str] | None = None
 
@@ -65,6 +66,7 @@ class JobOperator(StarloomOperator):
             )
             job = client_for(connection).submit(request)
         self.log.info("Job %d is %s.", job.id, job.state)
+        self.link_to(job.space, job.id, job.subject)
         if job.is_active:
             self.warn_if_unwatched(job, "this one was marked failed")
             trigger = JobTrigger(job.id, job.key, self.conn_id if connection else None, settle_seconds())
@@ -79,7 +81,9 @@ class JobOperator(StarloomOperator):
                 f"Job {event['adopted']} goes on without this task: follow it with `starloom jobs`. It waits "
                 "for an earlier run, which Airflow cannot start until this one makes room."
             )
-        return self.conclude(JobView.model_validate_json(event["job"]), context)
+        job = JobView.model_validate_json(event["job"])
+        self.link_to(job.space, job.id, job.subject)
+        return self.conclude(job, context)
 
     def conclude(self, job: JobView, context: Context) -> dict[str, object]:
         if job.failure:
@@ -136,7 +140,8 @@ class TrainOperator(JobOperator):
         self.validation: Any = validation
 
     def work(self, context: Context) -> Work:
-        return training_of(self.spec, self.samples, self.validation, intervals.interval_of(context)[1])
+        spec = forms.applied(self.spec, forms.answers(context, self.form))
+        return training_of(spec, self.samples, self.validation, intervals.interval_of(context)[1])
 
 
 class StageOperator(JobOperator):

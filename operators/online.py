@@ -10,7 +10,7 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException, Airfl
 
 from starloom.client import Client
 from starloom.errors import DataError, SpecError
-from starloom.operators import intervals
+from starloom.operators import forms, intervals
 from starloom.operators.base import Location, checked_locations, no_retry_on_bad_input, settle_seconds
 from starloom.operators.catalog import announce, gate_failure, model_asset
 from starloom.operators.hook import StarloomHook
@@ -163,8 +163,9 @@ class TrainIntervalOperator(JobOperator):
                     self._skip(client, interval, str(error))
                 raise DataError(f"{error} {self._way_out(interval)}") from None
             validation = client.pin(held_out, access) if held_out else None
+            spec = forms.applied(self.spec, forms.answers(context, self.form))
         return self.run(
-            Train(spec=self.spec, samples=samples, validation=validation, interval=interval), context
+            Train(spec=spec, samples=samples, validation=validation, interval=interval), context
         )
 
     def _interval(self, context: Context) -> Interval:

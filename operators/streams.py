@@ -8,8 +8,10 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException
 
 from starloom.client import Client
-from starloom.operators.base import StarloomOperator, airflow_url, no_retry_on_bad_input
+from starloom.operators import forms
+from starloom.operators.base import StarloomOperator, no_retry_on_bad_input
 from starloom.operators.hook import StarloomHook
+from starloom.operators.links import JobLink, ModelLink, airflow_url
 from starloom.spec.api import DagOwner, JobRequest, JobView
 from starloom.spec.code import bundle
 from starloom.spec.gate import Gate
@@ -28,6 +30,7 @@ class StreamOperator(StarloomOperator):
     :param max_lag: fail the run when more records than this are waiting.
     """
 
+    operator_extra_links = (JobLink(), ModelLink())
     work: Standing
     resources_wanted: Resources | None = None
     code: dict[str, str] | None = None
@@ -37,6 +40,8 @@ class StreamOperator(StarloomOperator):
         self.max_lag = max_lag
 
     def execute(self, context: Context) -> dict[str, object]:
+        asked = forms.answers(context, self.form)
+        self.max_lag = asked.get("max_lag", self.max_lag)
         with no_retry_on_bad_input():
             client = StarloomHook(self.conn_id).get_conn()
             request = JobRequest(
@@ -48,6 +53,10 @@ class StreamOperator(StarloomOperator):
                 access=self.access(),
             )
             job = client.submit(request)
+            if asked.get("restart") and job.key != request.key:
+                client.cancel(job.id)
+                job = client.submit(request)
+        self.link_to(job.space, job.id, job.subject)
         self.warn_if_unwatched(job, "this DAG is paused")
         progress = job.progress or Progress(phase=job.state)
         self.log.info("Job %d is %s. %s", job.id, progress.phase, job.reason or "")

@@ -51,3 +51,8 @@ class ConflictError(StarloomError):
 
 class UnavailableError(StarloomError):
     """A server, a store or another worker did not answer. Trying again may help."""
+
+
+def status_of(error: StarloomError) -> int:
+    """In HTTP."""
+    return {ForbiddenError: 403, NotFoundError: 404, ConflictError: 409, UnavailableError: 503}.get(type(error), 422)

@@ -1,4 +1,4 @@
-"""For a command or function that Starloom runs: its inputs, metrics, checkpoints and notice to leave.
+"""For a command or function that Starloom runs: its inputs, results, checkpoints and notice to leave.
 
 This needs only Python's own library, so any environment can import it. Outside a job it acts as the only
 worker of one that is never preempted, and keeps nothing. It talks to its worker through a folder.
@@ -6,27 +6,36 @@ worker of one that is never preempted, and keeps nothing. It talks to its worker
 
 from __future__ import annotations
 
+import base64
 import faulthandler
+import io
 import json
+import math
+import operator
 import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, SupportsFloat
 
+MAX_STEP, MAX_EXHIBIT_BYTES = 2**53, 2**20
+
 rank = int(os.environ.get("RANK", 0))
 size = int(os.environ.get("WORLD_SIZE", 1))
 local_rank = int(os.environ.get("LOCAL_RANK", 0))
 
 _desk = Path(os.environ["STARLOOM_DESK"]) if "STARLOOM_DESK" in os.environ else None
-_metrics: dict[str, float] = {}
+_telling = threading.Lock()
 _seconds: dict[str, float] = {}
 #: Each is called with every folder that is saved, and may add to it.
 on_saving: list[Callable[[Path], None]] = []
+#: Each is called with every report, table and image, as a line of JSON.
+on_telling: list[Callable[[bytes], None]] = []
 
 
 def mounted(name: str) -> Path:
@@ -41,10 +50,49 @@ def mounted(name: str) -> Path:
     return root / name
 
 
-def report(**metrics: SupportsFloat) -> None:
-    """Worker 0's latest values are the job's progress, and in the end its version's metrics."""
-    _metrics.update({name: float(value) for name, value in metrics.items()})
-    _write("metrics", _metrics)
+def report(step: int | None = None, /, **metrics: SupportsFloat) -> None:
+    """Worker 0's values are charted, and its latest ones become the version's metrics.
+
+    :param step: where on the chart they go. By default, the number of this report.
+    """
+    if step is not None and not 0 <= (step := operator.index(step)) <= MAX_STEP:
+        raise ValueError(f"A step is from 0 to 2**53, and this is {step}.")
+    _tell(step=step, at=time.time(), metrics={name: float(value) for name, value in metrics.items()})
+
+
+def table(name: str, rows: Any) -> None:
+    """Show a table on the job's page: a list of mappings from column to value, or a pandas DataFrame."""
+    records = rows.to_dict("records") if hasattr(rows, "to_dict") else list(rows)
+    if not all(hasattr(record, "keys") for record in records):
+        raise TypeError(f'The rows of the table "{name}" must be mappings from column to value.')
+    columns = list(dict.fromkeys(column for record in records for column in record))
+    content = {
+        "columns": [_text(column) for column in columns],
+        "rows": [[_cell(record.get(column)) for column in columns] for record in records],
+    }
+    _check_size(name, len(json.dumps(content)))
+    _tell(name=_text(name), table=content)
+
+
+def image(name: str, picture: Any) -> None:
+    """Show a picture on the job's page: PNG or JPEG as bytes or a path, a Matplotlib figure or a PIL image."""
+    if isinstance(picture, (str, os.PathLike)):
+        picture = Path(picture).read_bytes()
+    elif not isinstance(picture, bytes):
+        if not (save := getattr(picture, "savefig", None) or getattr(picture, "save", None)):
+            raise TypeError(f'The image "{name}" is a {type(picture).__name__}. Draw it, or save it as PNG.')
+        save(buffer := io.BytesIO(), format="png")
+        picture = buffer.getvalue()
+    media_type_of(picture)
+    _check_size(name, len(picture))
+    _tell(name=_text(name), image=base64.urlsafe_b64encode(picture).decode())
+
+
+def media_type_of(picture: bytes) -> str:
+    """No other kind is shown, since an SVG file could hold a script."""
+    if not picture.startswith((b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff")):
+        raise ValueError("An image must be PNG or JPEG.")
+    return "image/png" if picture[1:4] == b"PNG" else "image/jpeg"
 
 
 def pulse() -> None:
@@ -107,6 +155,30 @@ def saving() -> Iterator[Path]:
 def finish(value: Any) -> None:
     """Worker 0's value, which must fit in JSON, is part of the job's result."""
     _write("value", value)
+
+
+def _check_size(name: str, size: int) -> None:
+    if size > MAX_EXHIBIT_BYTES:
+        raise ValueError(f'"{name}" takes {size:,} bytes, and at most 1 MiB can be shown. Save it instead.')
+
+
+def _cell(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    is_plain = value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_plain else _text(value)
+
+
+def _text(value: Any) -> str:
+    return str(value).encode(errors="replace").decode()
+
+
+def _tell(**message: Any) -> None:
+    line = json.dumps(message).encode() + b"\n"
+    for listen in on_telling:
+        listen(line)
+    if _desk:
+        with _telling, (_desk / "reports").open("wb") as pipe:
+            pipe.write(line)
 
 
 def _write(name: str, value: Any) -> None:

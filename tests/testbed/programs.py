@@ -24,6 +24,7 @@ DEBIAN_PACKAGES = (
     "ceph-mds",
     "ceph-mon",
     "ceph-osd",
+    "chromium",
     "conntrack",
     "containerd",
     "containernetworking-plugins",

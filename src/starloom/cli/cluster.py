@@ -11,6 +11,7 @@ from starloom.cli.output import AsJson, err, out, show, show_record, show_record
 from starloom.client import Client
 from starloom.errors import SpecError
 from starloom.spec.schema import suggest
+from starloom.spec.spreadsheets import as_cell
 
 if TYPE_CHECKING:
     from starloom.cluster.simulator import Replay
@@ -93,7 +94,6 @@ def _write_schedule(replay: "Replay", path: Path) -> None:
         rows = csv.writer(file)
         rows.writerow(["job", "node", "gpus", "start_s", "end_s"])
         for stint in sorted(replay.stints, key=lambda stint: stint.start):
-            # A spreadsheet would take such a name for a formula.
-            name = "'" * stint.job.job.startswith(("=", "+", "-", "@")) + stint.job.job
+            name = as_cell(stint.job.job)
             start, end = (f"{seconds:.15g}" for seconds in (stint.start, stint.end))
             rows.writerows([name, node, gpus, start, end] for node, gpus in stint.placement.items())

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from starloom.cli.options import Lifetime, Limit, Samples, end_of
-from starloom.cli.output import AsJson, group, show, show_record, show_records
+from starloom.cli.output import AsJson, group, show, show_record, show_records, show_table
 from starloom.client import Client
 
 app, by_default = group("Upload, register and share datasets.")
@@ -27,6 +27,13 @@ def show_version(
 ) -> None:
     """List a version's files."""
     show_records("files", Client().datasets.contents(reference).files, as_json)
+
+
+@app.command()
+def schema(reference: Annotated[str, typer.Argument(metavar="NAME[@VERSION]")], as_json: AsJson = False) -> None:
+    """Show a version's columns and their types, as found in its first rows."""
+    columns = Client().datasets.columns(reference)
+    show({"columns": columns}, as_json) if as_json else show_table(["column", "type"], columns.items())
 
 
 @app.command()

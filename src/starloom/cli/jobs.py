@@ -1,14 +1,17 @@
 """`starloom jobs`."""
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from starloom.cli.following import finish, watch
-from starloom.cli.options import Limit
-from starloom.cli.output import AsJson, group, out, show, show_table
+from starloom.cli.options import Cursor, Limit
+from starloom.cli.output import AsJson, group, out, show, show_page, show_record, show_records, show_table, words
 from starloom.client import Client
 from starloom.errors import SpecError
+from starloom.spec.api import JobState
 
 app, by_default = group("List, inspect, cancel and replay jobs.")
 
@@ -18,18 +21,23 @@ JobId = Annotated[int, typer.Argument(metavar="ID", min=0)]
 @by_default
 def list_jobs(
     active: Annotated[bool, typer.Option("--active", help="Only those that have not ended.")] = False,
+    state: JobState | None = None,
+    kind: str | None = None,
+    user: str | None = None,
+    model: Annotated[str | None, typer.Option(help="The name of one that they train or use.")] = None,
+    dataset: Annotated[str | None, typer.Option(help="The name of one that they read.")] = None,
+    dag: Annotated[str | None, typer.Option(help="The id of the DAG that started them.")] = None,
+    everywhere: Annotated[bool, typer.Option("--everywhere", help="In all your spaces.")] = False,
     limit: Limit = 50,
+    cursor: Cursor = None,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, the newest first."""
-    jobs = Client().jobs(active=active, limit=limit)
-    if as_json:
-        show({"jobs": [job.model_dump(mode="json") for job in jobs]}, as_json)
-    else:
-        rows = (
-            (j.id, j.kind, j.model or j.subject, j.state, len(j.attempts), j.created, j.owner) for j in jobs
-        )
-        show_table(["job", "kind", "model", "state", "attempts", "created", "owner"], rows)
+    jobs = Client().jobs(
+        active=active, state=state, kind=kind, user=user, model=model, dataset=dataset, dag_id=dag, everywhere=everywhere, limit=limit, cursor=cursor
+    )
+    rows = ((j.id, j.kind, j.model or j.subject, j.state, len(j.attempts), j.created, j.owner) for j in jobs)
+    show_page("jobs", jobs, as_json, (["job", "kind", "model", "state", "attempts", "created", "owner"], rows))
 
 
 @app.command("show")
@@ -57,20 +65,58 @@ def show_job(job_id: JobId, as_json: AsJson = False) -> None:
 def logs(
     job_id: JobId,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    rank: Annotated[int | None, typer.Option(min=0, help="Only this worker's lines.")] = None,
+    tail: Annotated[int | None, typer.Option(min=1, max=10_000, help="Only so many of the last lines.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Print what a job's workers wrote. Each line starts with its worker's rank."""
-    client = Client()
+    client, mark = Client(), "" if rank is None else f"[{rank}] "
+    if follow and tail:
+        raise SpecError("--follow prints the whole log, so it does not go with --tail.")
+    if follow and as_json:
+        watch(client, job_id)
+    pages: Iterable[list[str]] = (lines for _, lines in client.follow(job_id))
+    if as_json or not follow:
+        pages = [client.outputs.last_lines(job_id, tail, rank=rank) if tail else client.log(job_id).lines]
+    lines = (line for page in pages for line in page if line.startswith(mark))
     if as_json:
-        if follow:
-            watch(client, job_id)
-        show({"lines": client.log(job_id).lines}, as_json)
+        show({"lines": list(lines)}, as_json)
+    for line in lines:
+        out.print(line)
+
+
+@app.command()
+def scalars(
+    job_id: JobId, name: Annotated[str | None, typer.Argument(help="Print all of this one's points.")] = None, as_json: AsJson = False
+) -> None:
+    """List what a job has charted, or one scalar's points."""
+    if name is not None:
+        show_records("points", Client().outputs.points(job_id, name), as_json)
         return
-    for _, lines in client.follow(job_id):
-        for line in lines:
-            out.print(line)
-        if not follow:
-            return
+    found = Client().outputs.scalars(job_id)
+    show_page("scalars", found, as_json, (["name", "points", "step", "latest"], ((s.name, s.count, s.steps[-1], s.latest) for s in found)))
+
+
+@app.command()
+def results(job_id: JobId, as_json: AsJson = False) -> None:
+    """List a job's tables and images."""
+    show_records("results", Client().outputs.exhibits(job_id), as_json)
+
+
+@app.command()
+def table(job_id: JobId, name: str, as_json: AsJson = False) -> None:
+    """Print one of a job's tables."""
+    found = Client().outputs.table(job_id, name)
+    show_record(found, as_json) if as_json else show_table(list(map(words, found.columns)), found.rows)
+
+
+@app.command()
+def image(job_id: JobId, name: str, file: Annotated[Path, typer.Argument(help="Gets the PNG or JPEG.")]) -> None:
+    """Save one of a job's images."""
+    try:
+        file.write_bytes(Client().outputs.image(job_id, name))
+    except OSError as error:
+        raise SpecError(f"{file}: {error.strerror}.") from None
 
 
 @app.command()

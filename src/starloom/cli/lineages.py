@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from starloom.cli.following import watch
-from starloom.cli.options import Detach, Limit, ModelName, Reference
-from starloom.cli.output import AsJson, err, show, show_record, show_records
+from starloom.cli.options import Cursor, Detach, Limit, ModelName, Reference
+from starloom.cli.output import AsJson, err, show, show_page, show_record
 from starloom.client import Client
 from starloom.errors import StarloomError
 
@@ -16,9 +16,9 @@ _TIME = "With its zone, such as 2026-01-31T08:00+08:00."
 
 
 @app.command()
-def lineage(name: ModelName, limit: Limit = 50, as_json: AsJson = False) -> None:
+def lineage(name: ModelName, limit: Limit = 50, cursor: Cursor = None, as_json: AsJson = False) -> None:
     """List a lineage's intervals and their versions, the latest first."""
-    show_records("lineage", Client().lineages.links(name, limit=limit), as_json)
+    show_page("lineage", Client().lineages.links(name, limit=limit, cursor=cursor), as_json)
 
 
 @app.command()

@@ -6,6 +6,7 @@ import os
 import secrets
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,8 @@ class LocalAirflow:
     url: str
     #: The user's own DAGs, beside the examples.
     dags: Path | None = None
+    #: Who may log in besides the administrator. They can look at DAGs, but not change them.
+    viewers: Sequence[str] = ()
 
     def prepare(self) -> None:
         """Create or upgrade its database."""
@@ -56,12 +59,10 @@ class LocalAirflow:
 
     @cached_property
     def passwords(self) -> dict[str, str]:
-        if not self._password_file.exists():
-            write_private(
-                self._password_file,
-                json.dumps({user: secrets.token_urlsafe(12) for user in ("admin", WATCHER)}),
-            )
-        return dict(json.loads(self._password_file.read_text()))
+        kept = json.loads(self._password_file.read_text()) if self._password_file.exists() else {}
+        passwords = {user: secrets.token_urlsafe(12) for user in ("admin", WATCHER, *self.viewers)} | kept
+        write_private(self._password_file, json.dumps(passwords))
+        return dict(passwords)
 
     @cached_property
     def environment(self) -> dict[str, str]:
@@ -96,7 +97,7 @@ class LocalAirflow:
             "CORE__EXECUTOR": "LocalExecutor",
             "CORE__AUTH_MANAGER": _AUTH_MANAGER,
             "CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": "false",
-            "CORE__SIMPLE_AUTH_MANAGER_USERS": f"admin:admin,{WATCHER}:viewer",
+            "CORE__SIMPLE_AUTH_MANAGER_USERS": ",".join(["admin:admin", *(f"{name}:viewer" for name in (WATCHER, *self.viewers))]),
             "CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(self._password_file),
             "DAG_PROCESSOR__DAG_BUNDLE_CONFIG_LIST": json.dumps(bundles),
             # Never the database of another Airflow that the user's shell is set up for.

@@ -11,6 +11,7 @@ import typer
 
 from starloom import __version__
 from starloom.cli import (
+    api,
     cluster,
     data,
     datasets,
@@ -67,6 +68,7 @@ def train(
     range_test: Annotated[
         bool, typer.Option("--range-test", help="Look for a learning rate, and make no version.")
     ] = False,
+    key: Annotated[str | None, typer.Option(help="Asking again with the same one gives the same job.")] = None,
     detach: Detach = False,
     as_json: AsJson = False,
 ) -> None:
@@ -77,7 +79,7 @@ def train(
             raise SpecError("--range-test: a command sets its own learning rate.")
         training = loaded.spec.training.model_copy(update={"range_test": True})
         loaded = replace(loaded, spec=loaded.spec.model_copy(update={"training": training}))
-    finish(client, client.train(loaded), as_json=as_json, detach=detach)
+    finish(client, client.train(loaded, key=key), as_json=as_json, detach=detach)
 
 
 @app.command()
@@ -114,6 +116,7 @@ app.command()(demo.demo)
 app.command()(up.up)
 app.command()(serve.serve)
 app.command()(doctor.doctor)
+app.command()(api.api)
 app.command()(cluster.cluster)
 app.command()(cluster.simulate)
 app.add_typer(jobs.app, name="jobs")

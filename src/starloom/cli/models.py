@@ -8,8 +8,8 @@ import typer
 
 from starloom.cli import lineages
 from starloom.cli.following import finish
-from starloom.cli.options import FormatText, Limit, ModelName, Reference, Samples, Workers, format_of
-from starloom.cli.output import AsJson, group, show, show_table
+from starloom.cli.options import Cursor, FormatText, Limit, ModelName, Reference, Samples, Workers, format_of
+from starloom.cli.output import AsJson, group, show, show_page, show_records
 from starloom.client import Client
 from starloom.errors import NotFoundError
 from starloom.spec import locations
@@ -25,15 +25,18 @@ app.add_typer(lineages.app)
 
 @by_default
 def list_versions(
-    name: Annotated[str | None, typer.Argument()] = None, limit: Limit = 50, as_json: AsJson = False
+    name: Annotated[str | None, typer.Argument()] = None, limit: Limit = 50, cursor: Cursor = None, as_json: AsJson = False
 ) -> None:
     """List versions, the newest first."""
-    versions = Client().versions(name, limit=limit)
-    if as_json:
-        show({"models": [version.model_dump(mode="json") for version in versions]}, as_json)
-    else:
-        rows = ((v.model, _status(v), _headline(v), v.samples, v.parent, v.created) for v in versions)
-        show_table(["model", "status", "metric", "samples", "parent", "created"], rows)
+    versions = Client().versions(name, limit=limit, cursor=cursor)
+    rows = ((v.model, _status(v), _headline(v), v.samples, v.parent, v.created) for v in versions)
+    show_page("models", versions, as_json, (["model", "status", "metric", "samples", "parent", "created"], rows))
+
+
+@app.command()
+def served(name: Annotated[str | None, typer.Argument()] = None, as_json: AsJson = False) -> None:
+    """Show each model's served version, how fresh it is, and how many intervals are stale."""
+    show_records("models", [Client().model(name)] if name else Client().models(), as_json)
 
 
 @app.command("show")
@@ -121,12 +124,4 @@ def _show_status(version: VersionView, as_json: bool) -> None:
 
 
 def _status(version: VersionView) -> str:
-    states = {
-        "pinned": version.pinned,
-        "served": version.served,
-        "expired": version.checkpoint is None,
-        "published": version.published,
-        "refused": version.refusal,
-    }
-    state = next((name for name, holds in states.items() if holds), "unpublished")
-    return f"{state}, {version.lineage}" if version.lineage in ("stale", "replaced") else state
+    return f"{version.status}, {version.lineage}" if version.lineage in ("stale", "replaced") else version.status

@@ -23,6 +23,7 @@ Reference = Annotated[
 ModelName = Annotated[str, typer.Argument(metavar="NAME")]
 Workers = Annotated[int, typer.Option(min=1, max=1024, help="How many workers share the work.")]
 Limit = Annotated[int, typer.Option(min=1, max=1000, help="How many of the newest to show.")]
+Cursor = Annotated[str | None, typer.Option(help="The `next` of the page before.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Start the job and leave it running.")]
 FormatText = Annotated[
     str | None, typer.Option("--format", help="As the spec's data.format, such as tsv or '{encoding: gbk}'.")

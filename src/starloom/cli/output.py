@@ -9,8 +9,10 @@ from typing import Annotated, Any
 import typer
 from pydantic import BaseModel
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
+
+from starloom.client.connection import Paged
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 
@@ -57,8 +59,18 @@ def show_records(name: str, records: Sequence[BaseModel], as_json: bool) -> None
         err.print("There are none.")
 
 
+def show_page(name: str, records: Paged[Any], as_json: bool, table: tuple[Sequence[str], Iterable[Sequence[Any]]] | None = None) -> None:
+    """`table` is the headers and rows to show in place of every field."""
+    if as_json:
+        show({name: [record.model_dump(mode="json") for record in records], "next": records.next}, as_json)
+        return
+    show_table(*table) if table else show_records(name, records, as_json)
+    if records.next:
+        err.print(f"For more, add --cursor {records.next}")
+
+
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    table = Table(*headers, box=None, pad_edge=False)
+    table = Table(*(Column(Text(header)) for header in headers), box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(words(value)) for value in row))
     out.print(table, soft_wrap=False, width=None if out.is_terminal else 10_000, crop=False)

@@ -17,9 +17,10 @@ from starloom.cli.local_airflow import WATCHER, LocalAirflow
 from starloom.cli.output import AsJson, err, show
 from starloom.cli.processes import interrupt_on_signals, stop_trees
 from starloom.client import Client, local_server
-from starloom.errors import StarloomError
+from starloom.errors import SpecError, StarloomError
 from starloom.home import home
 from starloom.spec.api import AirflowLogin
+from starloom.spec.people import ADMIN, check_user_name
 
 _START_SECONDS = 180
 _HOST = "127.0.0.1"
@@ -30,15 +31,21 @@ def up(
     dags: Annotated[
         Path | None, typer.Option(file_okay=False, help="Your own DAGs. By default dags/ in the home.")
     ] = None,
+    login: Annotated[
+        list[str] | None, typer.Option(metavar="USER", help="Let this user log in to Airflow too. Repeat it.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Run Airflow and the server on loopback, with the example DAGs, until Ctrl-C."""
+    viewers = list(map(check_user_name, login or []))
+    if taken := {ADMIN, WATCHER}.intersection(viewers):
+        raise SpecError(f'--login: "{min(taken)}" has a login already.')
     dags = (dags or home() / "dags").absolute()
     dags.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(home() / "up.lock", blocking=False):
             _check_free(port)
-            _run(LocalAirflow(home() / "airflow", f"http://{_HOST}:{port}", dags), port, as_json)
+            _run(LocalAirflow(home() / "airflow", f"http://{_HOST}:{port}", dags, viewers), port, as_json)
     except Timeout:
         raise StarloomError(f"`starloom up` is already running for {home()}.") from None
 
@@ -73,7 +80,8 @@ def _run(airflow: LocalAirflow, port: int, as_json: bool) -> None:
             password = SecretStr(airflow.passwords[WATCHER])
             client.watch_airflow(AirflowLogin(url=airflow.url, username=WATCHER, password=password))
             login = {"airflow": airflow.url, "username": "admin", "password": airflow.passwords["admin"]}
-            show(login | {"dags": str(airflow.dags), "logs": str(airflow.folder)}, as_json)
+            others = {name: airflow.passwords[name] for name in airflow.viewers}
+            show(login | {"logins": others, "dags": str(airflow.dags), "logs": str(airflow.folder)}, as_json)
             err.print("Press Ctrl-C to stop.")
             while True:
                 time.sleep(1)

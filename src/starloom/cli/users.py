@@ -19,6 +19,12 @@ def list_users(as_json: AsJson = False) -> None:
 
 
 @app.command()
+def me(as_json: AsJson = False) -> None:
+    """Show whose token this is, and their roles."""
+    show_record(Client().users.me(), as_json)
+
+
+@app.command()
 def add(
     name: str,
     admin: Annotated[bool, typer.Option("--admin", help="Let them manage users, spaces and stores.")] = False,

@@ -3,8 +3,9 @@
 import os
 import time
 from collections.abc import Callable
+from copy import copy
 from functools import cache
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -33,12 +34,25 @@ def path_of(*names: object) -> str:
     return "/".join(quote(str(name), safe="").replace(".", "%2E") for name in names)
 
 
+class Paged(list[T]):
+    """Some of a list's items."""
+
+    #: The `cursor` that goes on after them. None if there are no more.
+    next: str | None = None
+
+
+class _Link:
+    """What connections that differ only in their space and user share."""
+
+    http: httpx.Client | None = None
+
+
 class Connection:
     def __init__(self, url: str | None, token: str | None, space: str | None) -> None:
         self._url = url or os.environ.get("STARLOOM_URL")
         self._token = (token or os.environ.get("STARLOOM_TOKEN") or "").strip()
         self._space = space or os.environ.get("STARLOOM_SPACE")
-        self._http: httpx.Client | None = None
+        self._link, self._headers = _Link(), dict[str, str]()
         if not (self._url or self._token.startswith(TOKEN_PREFIX)):
             self._token = ""  # meant for `server run`; this home's server tells its own
         if self._url and not self._token:
@@ -46,27 +60,50 @@ class Connection:
                 f"The server at {self._url} needs a token: set STARLOOM_TOKEN, or the connection's password."
             )
 
+    def narrowed(self, space: str | None = None, user: str | None = None) -> Self:
+        other = copy(self)
+        other._space = space or self._space
+        other._headers = self._headers if user is None else {api.ACTING_HEADER: quote(user, safe="")}
+        return other
+
     def call(
         self, schema: type[T], method: str, path: str, body: BaseModel | None = None, /, **query: Any
     ) -> T:
-        content = body.model_dump_json(context=REVEAL) if body else None
-        given = {name: value for name, value in {"space": self._space, **query}.items() if value is not None}
-        answer = self._send(lambda http: http.request(method, path, content=content, params=given))
-        result: T = _adapter(schema).validate_json(answer.content)
+        content = body.model_dump_json(context=REVEAL).encode() if body else None
+        result: T = _adapter(schema).validate_json(self.request(method, path, content, **query))
         return result
+
+    def request(self, method: str, path: str, content: bytes | None = None, /, **query: Any) -> bytes:
+        given = {name: value for name, value in {"space": self._space, **query}.items() if value is not None}
+        return self._send(
+            lambda http: http.request(method, path, content=content, params=given, headers=self._headers)
+        ).content
+
+    def pages(
+        self, schema: type[T], path: str, limit: int | None = None, cursor: str | None = None, /, **query: Any
+    ) -> Paged[T]:
+        """Up to `limit` items of a list or, without one, all of them."""
+        found = Paged[T]()
+        while True:
+            size = api.MAX_PAGE if limit is None else min(limit - len(found), api.MAX_PAGE)
+            page = self.call(api.Page[schema], "GET", path, limit=size, cursor=cursor, **query)  # type: ignore[valid-type]
+            found += page.items
+            found.next = cursor = page.next
+            if cursor is None or len(found) == limit:
+                return found
 
     def upload(self, path: str, content: BinaryIO, size: int, /, **query: Any) -> None:
         def send(http: httpx.Client) -> httpx.Response:
             content.seek(0)
             chunks = iter(lambda: content.read(8 * 2**20), b"")
-            headers = {"Content-Length": str(size), "Content-Type": "application/octet-stream"}
+            headers = {"Content-Length": str(size), "Content-Type": "application/octet-stream"} | self._headers
             return http.put(path, content=chunks, params=query, headers=headers, timeout=_TRANSFER_SECONDS)
 
         self._send(send)
 
     def download(self, path: str, target: BinaryIO, /, **query: Any) -> None:
         def send(http: httpx.Client) -> httpx.Response:
-            with http.stream("GET", path, params=query) as answer:
+            with http.stream("GET", path, params=query, headers=self._headers) as answer:
                 if answer.is_success:
                     target.seek(0)
                     target.truncate()
@@ -80,7 +117,7 @@ class Connection:
     def _send(self, send: Callable[[httpx.Client], httpx.Response]) -> httpx.Response:
         for pause in _PAUSES:
             time.sleep(pause)
-            http = self._http = self._http or self._connect()
+            http = self._link.http = self._link.http or self._connect()
             try:
                 answer = send(http)
             except httpx.TransportError as error:
@@ -94,8 +131,7 @@ class Connection:
                 trouble = (
                     str(_refusal(answer)) if answer.status_code == 503 else f"status {answer.status_code}"
                 )
-            self._http = None
-            http.close()
+            self._link.http = None  # not closed, since other threads may be using it
         raise errors.UnavailableError(
             f"The Starloom server at {http.base_url.netloc.decode()} does not answer: {trouble}"
         )

@@ -24,7 +24,7 @@ class Drive:
         self._connection = connection
 
     def files(self, path: str = "") -> list[File]:
-        return self._connection.call(list[File], "GET", "drive", path=_inner(path) or None)
+        return self._connection.pages(File, "drive", path=_inner(path) or None)
 
     def put(self, source: str, folder: str = "", access: Access | None = None) -> list[str]:
         """Copy a file, or the samples in a folder or glob, into a folder. Gives their URLs."""

@@ -5,15 +5,18 @@ import os
 import time
 import uuid
 from collections.abc import Iterable, Iterator
+from copy import copy
 from functools import partial
 from pathlib import Path
+from typing import Any, Self, Unpack
 
 from starloom import errors
-from starloom.client.connection import Connection, path_of
+from starloom.client.connection import Connection, Paged, path_of
 from starloom.client.datasets import Datasets
 from starloom.client.drive import Drive
 from starloom.client.lineages import Lineages
 from starloom.client.locating import locate
+from starloom.client.outputs import Outputs
 from starloom.client.users import Users
 from starloom.spec import api, locations
 from starloom.spec.access import Access, Links
@@ -24,7 +27,7 @@ from starloom.spec.loading import LoadedSpec, SpecSource, load_any, load_spec
 from starloom.spec.people import Role, RoleRequest
 from starloom.spec.release import Release
 from starloom.spec.resources import QuotaRequest, Resources
-from starloom.spec.schema import validate
+from starloom.spec.schema import suggest, validate
 from starloom.spec.snapshot import Snapshot
 from starloom.spec.supervised import SupervisedSpec
 from starloom.spec.work import Assignment, Run, TrainStream, Work, training_of
@@ -35,10 +38,21 @@ _POLL_SECONDS = 0.2
 class Client:
     def __init__(self, url: str | None = None, token: str | None = None, space: str | None = None) -> None:
         """By default `$STARLOOM_URL`, `$STARLOOM_TOKEN` and `$STARLOOM_SPACE`, or this home's own server."""
-        self._connection = connection = Connection(url, token, space)
-        self._call = connection.call
+        self._use(Connection(url, token, space))
+
+    def within(self, space: str | None) -> Self:
+        """A client for another space."""
+        return copy(self)._use(self._connection.narrowed(space=space))
+
+    def acting_as(self, user: str) -> Self:
+        """For an administrator's token: a client that may do just what this user may, in their name."""
+        return copy(self)._use(self._connection.narrowed(user=user))
+
+    def _use(self, connection: Connection) -> Self:
+        self._connection, self._call, self._pages = connection, connection.call, connection.pages
         self.drive, self.datasets, self.users = Drive(connection), Datasets(connection), Users(connection)
-        self.lineages = Lineages(connection)
+        self.lineages, self.outputs = Lineages(connection), Outputs(connection)
+        return self
 
     def locate(
         self, samples: Iterable[str], access: Access | None = None, *, whole: bool = False
@@ -68,17 +82,17 @@ class Client:
     def snapshot(self, snapshot_id: str) -> Snapshot:
         return self._call(Snapshot, "GET", path_of("snapshots", snapshot_id))
 
-    def train(self, spec: SpecSource | LoadedSpec[AnySpec]) -> api.JobView:
+    def train(self, spec: SpecSource | LoadedSpec[AnySpec], *, key: str | None = None) -> api.JobView:
         """Pin a spec's samples and start training on them, or running its command."""
         loaded = load_any(spec)
         code = bundle(loaded)
         if isinstance(loaded.spec, CommandSpec):
-            return self.start(self.pin_inputs(loaded.spec), code=code)
+            return self.start(self.pin_inputs(loaded.spec), code=code, key=key)
         if not (data := loaded.spec.data).train:
             raise errors.SpecError("data.train: say where the samples are.")
         pin = partial(self.pin, whole=isinstance(loaded.spec, SupervisedSpec))
         validation = pin(data.validation) if data.validation else None
-        return self.start(training_of(loaded.spec, pin(data.train), validation), code=code)
+        return self.start(training_of(loaded.spec, pin(data.train), validation), code=code, key=key)
 
     def pin_inputs(self, spec: CommandSpec, access: Access | None = None) -> Run:
         return Run(
@@ -94,11 +108,16 @@ class Client:
         )
 
     def start(
-        self, work: Work, resources: Resources | None = None, code: dict[str, str] | None = None
+        self, work: Work, resources: Resources | None = None, code: dict[str, str] | None = None, *, key: str | None = None
     ) -> api.JobView:
-        """Start a job that this user owns, with the stores' credentials in the environment."""
+        """Start a job that this user owns, with the stores' credentials in the environment.
+
+        :param key: asking again with the same one gives the same job.
+        """
+        if key is not None and not 0 < len(key) <= api.MAX_KEY:
+            raise errors.SpecError(f"key: give 1 to {api.MAX_KEY} characters.")
         request = api.JobRequest(
-            key=uuid.uuid4().hex,
+            key=key or uuid.uuid4().hex,
             work=work,
             owner=api.UserOwner(name=getpass.getuser()),
             resources=resources,
@@ -110,8 +129,13 @@ class Client:
     def submit(self, request: api.JobRequest) -> api.JobView:
         return self._call(api.JobView, "POST", "jobs", request)
 
-    def jobs(self, *, active: bool = False, limit: int = 100) -> list[api.JobView]:
-        return self._call(list[api.JobView], "GET", "jobs", active=active, limit=limit)
+    def jobs(
+        self, *, limit: int | None = 100, cursor: str | None = None, **filters: Unpack[api.JobFilter]
+    ) -> Paged[api.JobView]:
+        """The newest first."""
+        if unknown := filters.keys() - (known := api.JobFilter.__annotations__):
+            raise errors.SpecError(f'Jobs have no filter "{min(unknown)}". {suggest(min(unknown), known)}')
+        return self._pages(api.JobView, "jobs", limit, cursor, **filters)
 
     def job(self, job_id: int) -> api.JobView:
         return self._call(api.JobView, "GET", f"jobs/{job_id}")
@@ -155,8 +179,17 @@ class Client:
     def assignment(self, job_id: int) -> Assignment:
         return self._call(Assignment, "GET", f"jobs/{job_id}/assignment")
 
-    def versions(self, name: str | None = None, *, limit: int = 100) -> list[api.VersionView]:
-        return self._call(list[api.VersionView], "GET", "versions", name=name or "", limit=limit)
+    def models(self, *, limit: int | None = None, cursor: str | None = None) -> Paged[api.ModelView]:
+        return self._pages(api.ModelView, "models", limit, cursor)
+
+    def model(self, name: str) -> api.ModelView:
+        return self._call(api.ModelView, "GET", path_of("models", name))
+
+    def versions(
+        self, name: str | None = None, *, limit: int | None = 100, cursor: str | None = None
+    ) -> Paged[api.VersionView]:
+        """The newest first."""
+        return self._pages(api.VersionView, "versions", limit, cursor, name=name)
 
     def version(self, reference: str) -> api.VersionView:
         return self._call(api.VersionView, "GET", path_of("versions", reference))
@@ -178,13 +211,13 @@ class Client:
     def unpin(self, name: str) -> api.VersionView:
         return self._call(api.VersionView, "PUT", path_of("models", name, "pin"), api.PinRequest())
 
-    def roll_back(self, name: str) -> api.VersionView:
-        """Pin the published version before the one that is served."""
-        request = api.RollbackRequest(away_from=self.version(name).model)
+    def roll_back(self, name: str, away_from: str | None = None) -> api.VersionView:
+        """Pin the published version before one, by default the one that is served."""
+        request = api.RollbackRequest(away_from=away_from or self.version(name).model)
         return self._call(api.VersionView, "POST", path_of("models", name, "rollback"), request)
 
     def spaces(self) -> list[api.SpaceView]:
-        return self._call(list[api.SpaceView], "GET", "spaces")
+        return self._pages(api.SpaceView, "spaces")
 
     def create_space(self, name: str) -> api.SpaceView:
         return self._call(api.SpaceView, "PUT", path_of("spaces", name))
@@ -211,5 +244,13 @@ class Client:
     def watch_airflow(self, login: api.AirflowLogin) -> None:
         self._call(object, "PUT", "airflow", login)
 
-    def health(self) -> dict[str, str]:
-        return self._call(dict[str, str], "GET", "health")
+    def health(self) -> api.Health:
+        return self._call(api.Health, "GET", "health")
+
+    def metrics(self) -> str:
+        """In Prometheus's text format."""
+        return self.request("GET", "metrics").decode()
+
+    def request(self, method: str, path: str, content: bytes | None = None, /, **query: Any) -> bytes:
+        """Any call, by its path below /v1."""
+        return self._connection.request(method, path, content, **query)

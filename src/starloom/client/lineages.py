@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from starloom.client.connection import Connection, path_of
+from starloom.client.connection import Connection, Paged, path_of
 from starloom.spec.access import Access
 from starloom.spec.api import JobView, RebuildRequest
 from starloom.spec.lineage import Interval, LinkView, RebaseRequest, SkipRequest
@@ -11,11 +11,11 @@ from starloom.spec.schema import validate
 
 class Lineages:
     def __init__(self, connection: Connection) -> None:
-        self._call = connection.call
+        self._call, self._pages = connection.call, connection.pages
 
-    def links(self, name: str, *, limit: int = 100) -> list[LinkView]:
+    def links(self, name: str, *, limit: int | None = 100, cursor: str | None = None) -> Paged[LinkView]:
         """The latest first."""
-        return self._call(list[LinkView], "GET", _path(name), limit=limit)
+        return self._pages(LinkView, _path(name), limit, cursor)
 
     def begin(self, name: str, interval: Interval) -> datetime:
         """Make the lineage if there is none. Gives the moment at which it begins."""

@@ -38,7 +38,7 @@ def locate(connection: Connection, samples: Iterable[str], access: Access, *, wh
 
     places = [exact(locations.resolve(location, Path())) for location in samples]
     if "drive" in map(locations.scheme_of, places):
-        known += connection.call(list[File], "GET", "drive")
+        known += connection.pages(File, "drive")
     mounted = _KnownFiles(known)
     return pin(places, store_at, whole=whole)
 

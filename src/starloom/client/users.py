@@ -9,16 +9,19 @@ from starloom.spec.schema import validate
 
 class Users:
     def __init__(self, connection: Connection) -> None:
-        self._call = connection.call
+        self._call, self._pages = connection.call, connection.pages
+
+    def me(self) -> UserView:
+        return self._call(UserView, "GET", "me")
 
     def all(self) -> list[UserView]:
-        return self._call(list[UserView], "GET", "users")
+        return self._pages(UserView, "users")
 
     def add(self, name: str, *, is_admin: bool = False) -> UserView:
         return self._call(UserView, "PUT", path_of("users", name), UserRequest(is_admin=is_admin))
 
     def tokens(self, name: str) -> list[TokenView]:
-        return self._call(list[TokenView], "GET", path_of("users", name, "tokens"))
+        return self._pages(TokenView, path_of("users", name, "tokens"))
 
     def issue_token(self, name: str, label: str = "", expires: datetime | None = None) -> NewToken:
         request = validate(TokenRequest, {"label": label, "expires": expires}, name)

@@ -8,6 +8,7 @@ from itertools import chain, pairwise
 from starloom.feed.batch import Batch
 from starloom.feed.decoding import Decoder
 from starloom.feed.layout import NUMBERS
+from starloom.feed.live import LiveMetrics
 from starloom.feed.scaling import SAMPLE_ROWS
 from starloom.feed.scorer import Scorer
 from starloom.feed.trainee import Step, Trainee
@@ -25,6 +26,7 @@ from starloom.training.schedules import Rate
 from starloom.training.source import Source
 
 _UNSHUFFLED_WINDOW_ROWS = 32_768
+_GLANCED_ROWS = 8192
 
 
 @dataclass
@@ -77,14 +79,19 @@ class FeedLearner:
         # An epoch's last batch takes the shape of the others, unless its rows could affect each other.
         may_pad = span.start and self.spec.model.is_built_in and not self.spec.model.batch_norm
         usual_rows = size * (rank + 1) // workers - size * rank // workers if may_pad else 0
-        loss, votes, _ = self._trainee.step(
+        loss, votes, logits = self._trainee.step(
             batch,
             following,
             Step(step, len(span), rate, usual_rows),
             votes,
             lambda: self.samples.name_files(order.blocks_between(span.start, span.stop)),
         )
+        if self.reporter.journal:
+            self._latest.add(batch.size, batch.rows, logits)
         return loss, votes
+
+    def glance(self) -> Metrics:
+        return {name: value for name, value in self._latest.measure().items() if name.endswith("auc")}
 
     def validate(self) -> Metrics:
         measured = self._trainee.scorer().evaluate(self.validation) if self.validation else {}
@@ -93,6 +100,11 @@ class FeedLearner:
     @cached_property
     def _trainee(self) -> Trainee:
         return Trainee(self.spec, self.team, self.reporter)
+
+    @cached_property
+    def _latest(self) -> LiveMetrics:
+        without_users = self.spec.data.model_copy(update={"user": None})
+        return LiveMetrics(self.spec.model_copy(update={"data": without_users}), _GLANCED_ROWS, Communicator())
 
     @cached_property
     def _decoder(self) -> Decoder:

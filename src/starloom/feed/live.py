@@ -1,4 +1,4 @@
-"""Metrics over a stream's latest rows, each scored before it was trained on."""
+"""Metrics over the latest rows, each scored before it was trained on."""
 
 from collections import deque
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -109,8 +110,9 @@ class ColumnProfile:
 
 
 class Profile:
-    def __init__(self, snapshot: Snapshot, store: Readable, options: Format) -> None:
-        self.rows, self.files = 0, len(snapshot.files)
+    def __init__(self, snapshot: Snapshot, store: Readable, options: Format, most: int | None = None) -> None:
+        """With `most`, only so many batches are read from the start of each file."""
+        self.rows, self.files, self._most = 0, len(snapshot.files), most
         self.columns: dict[str, ColumnProfile] = defaultdict(ColumnProfile)
         #: What a spec must say to read these files.
         self.options = options
@@ -122,9 +124,9 @@ class Profile:
 
     def _add(self, store: Readable, file: File, options: Format) -> None:
         opened = SampleFile(store, file, Reading(options))
-        if not (blocks := list(opened.scan())):
+        if not (blocks := list(islice(opened.scan(), self._most))):
             return
-        stored = list(dict.fromkeys(name for names in opened.format.names() for name in names if name))
+        stored = list(dict.fromkeys(name for names in islice(opened.format.names(), self._most) for name in names if name))
         check_width(len(stored), file.url)
         folders = [key for key in opened.partition if plain(key) not in map(plain, stored)]
         is_csv = isinstance(opened.format, Csv)
@@ -138,7 +140,7 @@ class Profile:
         self._spelling = {plain(name): name for name in names.values()} | self._spelling
         for block in blocks:
             row = 0
-            for batch in prefetched(opened.read(block, Columns(list(names) or ["_"])), depth=2):
+            for batch in prefetched(islice(opened.read(block, Columns(list(names) or ["_"])), self._most), depth=2):
                 if isinstance(batch, Malformed):
                     raise DataError(f"{file.url}, {opened.format.locate(block, row)}: {batch.problem}")
                 for name, known_as in names.items():

@@ -24,6 +24,8 @@ from starloom.spec.manifest import Position
 from starloom.spec.stream import Offsets
 from starloom.training.checkpointer import Checkpointer
 from starloom.training.communicator import Communicator
+from starloom.training.curves import Curves
+from starloom.training.lag import lag_of
 from starloom.training.reader import Prefetcher
 from starloom.training.reporter import Reporter
 from starloom.training.schedules import Rate, multiplier
@@ -73,6 +75,9 @@ class StreamLoop:
     #: This worker's, since then.
     _offsets: Offsets = field(default_factory=dict)
     _dropped: Counter[str] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        self._curves = Curves(self.reporter.journal, lambda: self.position.metrics | lag_of(self.reporter))
 
     def run(self, chunks: Iterable[Chunk]) -> NoReturn:
         asked_to_stop, checkpointer = threading.Event(), self.checkpointer
@@ -131,6 +136,7 @@ class StreamLoop:
             batch, None, step, np.empty(0), lambda: f"offsets after {self.position.offsets}"
         )
         self.live.add(rows, batch.rows, stepped.logits)
+        self._curves.step(number, rows, stepped.loss * self.spec.training.batch_size / rows)
 
     def _advance(self, step: int, done: int) -> Position:
         offsets, dropped = dict(self.position.offsets), Counter(self.position.dropped)

@@ -83,8 +83,8 @@ def pinned(session: Session, job: Job) -> dict[str, Snapshot]:
 
 def credentials(session: Session, catalog: Catalog, job: Job) -> Credentials:
     """Without links, which are signed outside a transaction. Layers may be in any store the space has had."""
-    used = select(Job.store_id).filter_by(space=job.space).distinct()
-    stores = session.scalars(select(StoreRow).where(StoreRow.id.in_(used)))
+    is_used = select(Job.id).filter_by(store_id=StoreRow.id, space=job.space).exists()
+    stores = session.scalars(select(StoreRow).where(is_used))
     return Credentials(
         user=catalog.unseal(Access, job.sealed_access),
         stores={store.url: catalog.unseal(Access, store.sealed_access) for store in stores},

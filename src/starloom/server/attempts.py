@@ -14,6 +14,7 @@ from starloom.cluster.state import Placement
 from starloom.errors import DamagedError, StarloomError, UnavailableError
 from starloom.server import assignments, checkpoints, endings, jobs, logs, mounts, retention, streams
 from starloom.server.catalog import Catalog
+from starloom.server.events import EventReader
 from starloom.server.people import Caller
 from starloom.server.tables import Attempt, Job, now
 from starloom.spec import locations
@@ -41,6 +42,9 @@ class Attempts:
     _silent_since: dict[int, float] = field(default_factory=dict)
     #: When each running job's links are next renewed. A new server renews them at once.
     _renew_at: dict[int, datetime] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._events = EventReader(self.catalog)
 
     def start(self, job_id: int, placement: Placement) -> None:
         self.paused.pop(job_id, None)
@@ -93,6 +97,8 @@ class Attempts:
             self._renew_links(job_id, handle)
         if isinstance(job.work, Checkpointed) and (outcome or written > attempt.manifests):
             outcome = self._catch_up(job, attempt, handle, outcome)
+        if outcome or job.state == "running":
+            self._events.catch_up(job, has_ended=outcome is not None)
         is_delay_new = job.state == "starting" and seen.delay != job.waiting_for
         if not (outcome or seen.log or is_delay_new or seen.progress not in (None, attempt.progress)):
             return False

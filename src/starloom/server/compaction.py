@@ -22,10 +22,12 @@ _BACK_OFF = timedelta(minutes=10)
 
 def submit_due(session: Session) -> None:
     """One job at a time for each model, the oldest version first, which shortens the later ones too."""
+    if not (due := list(_due(session))):
+        return
     compactions = select(Job.space, Job.subject).filter_by(kind="compact")
     recently_failed = Job.failure.is_not(None) & (Job.ended > now() - _BACK_OFF)
     busy = set(map(tuple, session.execute(compactions.where(Job.state.in_(ACTIVE_STATES) | recently_failed))))
-    for version in _due(session):
+    for version in due:
         if (version.space, version.name) not in busy:
             busy.add((version.space, version.name))
             session.add(_job_for(version))
@@ -33,13 +35,10 @@ def submit_due(session: Session) -> None:
 
 def _due(session: Session) -> Iterator[Version]:
     row = CheckpointRow
-    live = {
-        id_: (base_id, size)
-        for id_, base_id, size in session.execute(
-            select(row.id, row.base_id, row.size).filter_by(expired=None)
-        )
-    }
-    deltas = select(Version).join(row).where(row.base_id.is_not(None))
+    is_delta = row.base_id > 0  # unlike IS NOT NULL, this reads only the deltas' part of the index
+    layers = select(row.id, row.base_id, row.size).where(is_delta | row.id.in_(select(row.base_id).where(is_delta)))
+    live = {id_: (base_id, size) for id_, base_id, size in session.execute(layers)}
+    deltas = select(Version).where(Version.checkpoint_id.in_(select(row.id).where(is_delta)))
     for version in session.scalars(deltas.order_by(Version.id)).all():
         assert version.checkpoint_id
         (below, size), count, bulk = live[version.checkpoint_id], 0, 0

@@ -5,7 +5,7 @@ To a user without a grant, a dataset looks exactly like one that does not exist.
 
 from datetime import datetime
 
-from sqlalchemy import select
+from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
 from starloom.errors import ConflictError, ForbiddenError, NotFoundError, SpecError
@@ -24,8 +24,15 @@ def may_read(session: Session, user: str, dataset: Dataset) -> bool:
     return dataset.owner == user or (grant is not None and grant.state == "approved")
 
 
-def readable(session: Session, user: str) -> list[Dataset]:
-    return [d for d in session.scalars(select(Dataset).order_by(Dataset.name)) if may_read(session, user, d)]
+def readable(user: str) -> Select[Dataset]:
+    is_current = Grant.expires.is_(None) | (Grant.expires > now())
+    granted = select(Grant.dataset).filter_by(user=user, decision="approved").where(is_current)
+    return select(Dataset).where((Dataset.owner == user) | Dataset.name.in_(granted))
+
+
+def latest(session: Session, dataset: Dataset) -> DatasetVersion:
+    its = select(DatasetVersion).filter_by(name=dataset.name)
+    return session.scalars(its.order_by(DatasetVersion.number.desc()).limit(1)).one()
 
 
 def find(session: Session, user: str, name: str) -> Dataset:
@@ -80,6 +87,7 @@ def add_version(
             )
         )
     version = dataset.versions[-1]
+    version.columns = request.columns or version.columns or {}
     version.sealed_access = catalog.seal(request.access.only(*schemes)) if in_place else None
     caller.record(session, "register" if in_place else "upload", version.label, name)
     session.flush()

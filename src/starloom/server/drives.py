@@ -4,7 +4,7 @@ import secrets
 from datetime import timedelta
 from typing import BinaryIO
 
-from sqlalchemy import func, or_, select
+from sqlalchemy import Select, func, or_, select
 from sqlalchemy.orm import Session
 
 from starloom.errors import NotFoundError
@@ -34,15 +34,15 @@ def put(catalog: Catalog, user: str, path: str, content: BinaryIO, size: int) ->
         return session.merge(DriveFile(user=user, path=path, blob_name=blob.name, blob=blob)).file
 
 
-def below(session: Session, user: str, path: str | None) -> list[DriveFile]:
+def below(user: str, path: str | None) -> Select[DriveFile]:
     """The file at a path and those in the folder there, or all without a path."""
-    query = select(DriveFile).where(DriveFile.user == user).order_by(DriveFile.path)
+    query = select(DriveFile).where(DriveFile.user == user)
     if path:
         # Not LIKE, which in SQLite ignores case.
         query = query.where(
             or_(DriveFile.path == path, func.substr(DriveFile.path, 1, len(path) + 1) == f"{path}/")
         )
-    return list(session.scalars(query))
+    return query
 
 
 def find(session: Session, user: str, path: str) -> DriveFile:
@@ -59,7 +59,7 @@ def blob_of(session: Session, user: str, pinned: File) -> Blob:
 
 
 def remove(session: Session, user: str, path: str) -> int:
-    entries = below(session, user, path)
+    entries = session.scalars(below(user, path)).all()
     for entry in entries:
         _let_go(entry.blob)
         session.delete(entry)

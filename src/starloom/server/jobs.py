@@ -1,13 +1,16 @@
 """Jobs in the catalog: finding, stopping and describing them."""
 
-from sqlalchemy import select
+from collections.abc import Sequence
+
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session, joinedload, object_session, selectinload
 
 from starloom.errors import NotFoundError
-from starloom.server import datasets, streams, versions
+from starloom.server import datasets, streams
 from starloom.server.people import Caller
-from starloom.server.tables import Airflow, Attempt, Dataset, Job, now
+from starloom.server.tables import Airflow, Attempt, Dataset, Job, Version, now
 from starloom.spec.api import ACTIVE_STATES, STARTED_STATES, AttemptView, JobState, JobView, UserOwner
+from starloom.spec.people import Role
 from starloom.spec.work import Failure, OwnSpec
 
 WITHHELD = "may quote rows of a dataset or a drive, so it is shown only to those who may read them."
@@ -19,6 +22,15 @@ def find(session: Session, job_id: int) -> Job:
     if job := session.get(Job, job_id):
         return job
     raise NotFoundError(f"There is no job {job_id}.")
+
+
+def find_as(session: Session, caller: Caller, job_id: int, role: Role) -> Job:
+    """To those outside its space, it does not exist."""
+    job = session.get(Job, job_id)
+    if job is None or job.space not in caller.roles:
+        raise NotFoundError(f"There is no job {job_id}.")
+    caller.enter(job.space, role)
+    return job
 
 
 def active(session: Session) -> list[Job]:
@@ -54,14 +66,27 @@ def fail(job: Job, why: Failure) -> None:
 
 
 def may_see_words(session: Session, caller: Caller, job: Job) -> bool:
-    """Whether the caller may read a job's log and its workers' errors."""
+    """Whether the caller may read a job's log, tables and images, and its workers' errors."""
     read = (session.get_one(Dataset, label.partition("@")[0]) for label in job.datasets)
     return job.user == caller.name or (
         not job.reads_drive and all(datasets.may_read(session, caller.name, dataset) for dataset in read)
     )
 
 
+def views(session: Session, caller: Caller, ids: Sequence[int]) -> list[JobView]:
+    found = select(Job).where(Job.id.in_(ids)).options(selectinload(Job.attempts))
+    by_id = {job.id: job for job in session.scalars(found)}
+    latest = select(func.max(Version.id)).where(Version.job_id.in_(ids)).group_by(Version.job_id)
+    made = {v.job_id: v.label for v in session.scalars(select(Version).where(Version.id.in_(latest)))}
+    watched = set(session.scalars(select(Airflow.url)))
+    return [_view(session, caller, by_id[id_], made.get(id_), watched) for id_ in ids]
+
+
 def view(session: Session, caller: Caller, job: Job) -> JobView:
+    return views(session, caller, [job.id])[0]
+
+
+def _view(session: Session, caller: Caller, job: Job, model: str | None, watched: set[str]) -> JobView:
     def shown(failure: Failure | None) -> Failure | None:
         if failure is None or failure.cause in _WORDLESS or may_see_words(session, caller, job):
             return failure
@@ -77,8 +102,7 @@ def view(session: Session, caller: Caller, job: Job) -> JobView:
         kind=job.work.kind,
         subject=job.subject if isinstance(job.work, OwnSpec) else job.work.model,
         owner=job.owner,
-        owner_is_watched=not isinstance(job.owner, UserOwner)
-        and bool(session.get(Airflow, job.owner.airflow)),
+        owner_is_watched=not isinstance(job.owner, UserOwner) and job.owner.airflow in watched,
         state=job.state,
         reason=f"Stopping: {stopping}" if stopping else job.waiting_for,
         gap=job.gap,
@@ -103,5 +127,6 @@ def view(session: Session, caller: Caller, job: Job) -> JobView:
         progress=last.progress if last and job.has_workers else None,
         result=job.result,
         failure=None if job.is_active else shown(job.failure),
-        model=version.label if (version := versions.made_by(session, job)) else None,
+        model=model,
+        datasets=job.datasets,
     )

@@ -47,7 +47,8 @@ class Lineage:
     def stale(self) -> list[Link]:
         """In order. Those before the latest base no longer matter."""
         base = self.base_before()
-        return [link for link in self.after(base.end) if link.stale] if base else []
+        found = self.links().filter_by(stale=True).order_by(Link.end)
+        return list(self.session.scalars(found.where(Link.end > base.end))) if base else []
 
     def descends(self, start: datetime, parent: Version | None) -> bool:
         """Whether an interval that starts here has its true parent, and that is not stale."""

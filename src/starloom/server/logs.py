@@ -22,6 +22,19 @@ def append(session: Session, attempt: Attempt, lines: Sequence[str]) -> None:
     attempt.log_size += len(text)
 
 
+def tail(session: Session, job: Job, count: int, rank: int | None) -> list[str]:
+    """The last lines of all attempts, or of one worker in them."""
+    query, mark = select(LogPiece.text).filter_by(job_id=job.id), "" if rank is None else f"[{rank}] "
+    query = query.order_by(LogPiece.attempt.desc(), LogPiece.start.desc()).execution_options(yield_per=16)
+    lines: list[str] = []
+    with session.scalars(query.where(LogPiece.text.contains(mark)) if mark else query) as pieces:
+        for text in pieces:
+            lines[:0] = (line for line in text.removesuffix("\n").split("\n") if line.startswith(mark))
+            if len(lines) >= count:
+                break
+    return lines[-count:]
+
+
 def read(session: Session, job: Job, cursor: str) -> LogPage:
     """The next lines of all attempts in turn. A cursor is an attempt's place and an offset in its log."""
     place, offset = map(int, cursor.split("-"))

@@ -27,9 +27,9 @@ from starloom.server.app import create_app
 from starloom.server.catalog import Catalog
 from starloom.server.controller import Controller
 from starloom.server.databases import StandbyError
+from starloom.server.monitoring import Monitor
 from starloom.server.owners import OwnerWatch
 from starloom.server.people import Caller, holder_of
-from starloom.server.routes import cluster, datasets, drives, jobs, lineages, models, spaces, users
 from starloom.server.scheduling import Policy, Scheduler
 from starloom.spec.access import IDENTITY_VARIABLES, REVEAL
 from starloom.spec.api import LocalServer
@@ -78,21 +78,14 @@ class Server:
             backend.warm_up()  # one that a command started may never be given a job
         self._scheduler = Scheduler(backend, settings)
         self._controller = Controller(self._leading, self._scheduler)
-        self._wake = threading.Event()
+        self._monitor, self._wake = Monitor(self._catalog, self._scheduler), threading.Event()
         self._last_needed = time.monotonic()
         self._is_leaving = self._is_leading = False
 
     def run(self, listener: socket.socket, token: str) -> None:
-        catalog = self._catalog
-        routers = [
-            jobs.routes(catalog, self._scheduler, self._wake.set),
-            cluster.routes(catalog, self._scheduler),
-            *(module.routes(catalog, self._wake.set) for module in (lineages, models)),
-            *(module.routes(catalog) for module in (datasets, drives, spaces, users)),
-        ]
-        http = uvicorn.Server(
-            uvicorn.Config(create_app(routers, partial(self._identify, token)), log_level="warning")
-        )
+        identify = partial(self._identify, token)
+        app = create_app(self._catalog, self._scheduler, self._monitor, self._wake.set, identify)
+        http = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
         serving = threading.Thread(target=http.run, args=([listener],), daemon=True)
         serving.start()
         _repeat(OwnerWatch(self._leading).check)
@@ -145,11 +138,15 @@ class Server:
         """Gives whether there are jobs to stay up for."""
         was_leading, busy = self._is_leading, True
         try:
-            busy, self._is_leading = bool(self._controller.tick()), True
+            with self._monitor.passes.time():
+                busy, self._is_leading = bool(self._controller.tick()), True
+            self._monitor.leading.set(1)
         except StandbyError:
             busy = self._is_leading = False
+            self._monitor.leading.set(0)
         except Exception:
             log.exception("The controller's pass failed.")
+            self._monitor.leading.set(0)
         if self._is_leading != was_leading:
             log.info(
                 "This server runs the controller." if self._is_leading else "Another server has taken over."

@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 from dataclasses import dataclass
-from typing import Self, get_args
+from typing import Self
 
 from pydantic import SecretStr
 from sqlalchemy import select
@@ -12,9 +12,7 @@ from sqlalchemy.orm import Session
 from starloom.errors import ForbiddenError, NotFoundError, SpecError
 from starloom.server.tables import AuditEntry, Space, Token, User, now
 from starloom.spec.api import DEFAULT_SPACE
-from starloom.spec.people import TOKEN_PREFIX, NewToken, Role, TokenRequest
-
-_ROLES: tuple[Role, ...] = get_args(Role)
+from starloom.spec.people import TOKEN_PREFIX, NewToken, Role, TokenRequest, includes
 
 
 @dataclass(frozen=True)
@@ -31,8 +29,18 @@ class Caller:
             return cls(name, True, dict.fromkeys(session.scalars(select(Space.name)), "owner"))
         return cls(name, False, {member.space: member.role for member in user.memberships})
 
+    def acting_as(self, session: Session, name: str) -> "Caller":
+        """An administrator could issue a token for anyone, so this gives them nothing more."""
+        if not self.is_admin:
+            raise ForbiddenError(f"Only an administrator's token acts as another user, and this is {self.name}'s.")
+        if session.get(User, name) is None:
+            raise ForbiddenError(
+                f'"{name}" is not a user of Starloom. Ask an administrator to add you, with `starloom users add`.'
+            )
+        return Caller.named(session, name)
+
     def is_at_least(self, role: Role, space: str) -> bool:
-        return space in self.roles and _ROLES.index(self.roles[space]) >= _ROLES.index(role)
+        return includes(self.roles.get(space), role)
 
     def enter(self, space: str | None, role: Role) -> str:
         """The space that is meant, if the caller has this role there. To others it does not exist."""

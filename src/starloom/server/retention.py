@@ -3,8 +3,8 @@
 import logging
 from datetime import timedelta
 
-from sqlalchemy import delete, select, update
-from sqlalchemy.orm import Session
+from sqlalchemy import delete, exists, select, update
+from sqlalchemy.orm import Session, aliased
 
 from starloom.errors import StarloomError
 from starloom.server import jobs, streams, versions
@@ -53,14 +53,14 @@ def expire_versions(session: Session, space: str, name: str, keep: int) -> None:
 
 def expire_checkpoints(session: Session) -> None:
     """Mark all that no version, resumable job or loading attempt needs, itself or beneath it."""
-    row = CheckpointRow
-    live = session.execute(select(row.id, row.base_id, row.identity, row.held).filter_by(expired=None)).all()
-    bases = {id_: base_id for id_, base_id, _, _ in live}
-    held = {identity for _, _, identity, is_held in live if is_held}
-    wanted = [
-        *(id_ for id_, _, identity, _ in live if identity in held),  # with what compaction made of them
-        *session.scalars(select(Version.checkpoint_id).where(Version.checkpoint_id.is_not(None))),
-    ]
+    row, above = CheckpointRow, aliased(CheckpointRow)
+    # Offline versions are kept for good, so only the few checkpoints that are no version's are read.
+    loose = select(row).filter_by(expired=None).where(~exists().where(Version.checkpoint_id == row.id))
+    bears_version = exists().where(above.base_id == row.id, Version.checkpoint_id == above.id)
+    is_held = exists().where(above.identity == row.identity, above.held, above.expired.is_(None))
+    live = session.execute(loose.with_only_columns(row.id, row.base_id, bears_version | is_held)).all()
+    bases = {id_: base_id for id_, base_id, _ in live}
+    wanted = [id_ for id_, _, is_wanted in live if is_wanted]
     compacting = select(Job.work).filter_by(kind="compact").where(Job.state.in_(ACTIVE_STATES))
     wanted += [work.checkpoint for work in session.scalars(compacting) if isinstance(work, Compact)]
     unreached = set(bases)

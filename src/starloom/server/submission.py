@@ -1,5 +1,7 @@
 """Accepting a job: one key is one job, and what is wrong is refused before a worker starts."""
 
+import hashlib
+import json
 from pathlib import Path
 
 from sqlalchemy import select
@@ -10,7 +12,7 @@ from starloom.server import intervals, jobs, mounts, rebuilding, snapshots, stor
 from starloom.server.catalog import Catalog
 from starloom.server.lineage import Lineage
 from starloom.server.people import Caller
-from starloom.server.tables import Job, SnapshotRow, Space, Version
+from starloom.server.tables import Job, Reading, SnapshotRow, Space, Version
 from starloom.spec import locations
 from starloom.spec.access import Access
 from starloom.spec.api import ACTIVE_STATES, DagOwner, JobRequest, Owner, TaskOwner, UserOwner
@@ -48,6 +50,8 @@ def submit(session: Session, catalog: Catalog, caller: Caller, space: str, reque
         raise ConflictError(
             "Another user's or another space's job has this key. Clear the task to start a new one."
         )
+    elif job.request_sha256 not in (None, _sha256_of(request)):
+        raise ConflictError(f"Job {job.id} has this key, and was asked for other work or other files.")
     elif _is_retry_after_mishap(job, request):
         job.state, job.failure, job.ended = "queued", None, None
     if job.is_active:
@@ -76,6 +80,12 @@ def rebuild(
             )
         )
     return found
+
+
+def _sha256_of(request: JobRequest) -> str | None:
+    """None for a task's, whose retry reattaches even if the DAG has been edited."""
+    asked = [request.work.model_dump(mode="json"), request.code]
+    return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest() if isinstance(request.owner, UserOwner) else None
 
 
 def _owner(caller: Caller, request: JobRequest) -> Owner:
@@ -117,6 +127,7 @@ def _create(session: Session, catalog: Catalog, caller: Caller, space: str, requ
     work, base = _pin_base(session, space, request.work)
     job = Job(
         key=request.key,
+        request_sha256=_sha256_of(request),
         state="queued",
         space=space,
         user=caller.name,
@@ -130,7 +141,9 @@ def _create(session: Session, catalog: Catalog, caller: Caller, space: str, requ
         work=work,
         resources=request.resources_wanted,
         code=request.code,
+        **request.owner.model_dump(include={"airflow", "dag_id", "task_id", "run_id", "map_index"}),
     )
+    job.readings = [Reading(dataset=name) for name in {label.partition("@")[0] for label in job.datasets}]
     if job.interval:
         lineage = Lineage(session, space, job.subject)
         if _rebase_if_newer(lineage, job.interval, job):

@@ -2,11 +2,12 @@
 
 import re
 import time
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any
 
 from sqlalchemy import Select, case, func, select, update
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, selectinload
 
 from starloom.errors import ConflictError, NotFoundError
 from starloom.server.tables import CheckpointRow, Job, Link, Serving, Version, now
@@ -81,8 +82,11 @@ def by_bare_name(session: Session, space: str, name: str) -> Version | None:
 
 def served(session: Session, space: str, name: str) -> Version | None:
     """The pinned version, or the published one with the newest data, whatever order they came in."""
-    serving = session.get(Serving, (space, name))
-    return serving.pin if serving and serving.pin else session.scalar(published(space, name).limit(1))
+    return pinned(session, space, name) or session.scalar(published(space, name).limit(1))
+
+
+def pinned(session: Session, space: str, name: str) -> Version | None:
+    return serving.pin if (serving := session.get(Serving, (space, name))) else None
 
 
 def published(space: str, name: str) -> Select[Version]:
@@ -126,10 +130,33 @@ def publish(session: Session, version: Version, request: PublishRequest) -> Verd
 
 
 def view(session: Session, version: Version) -> VersionView:
-    job, serving = version.job, session.get(Serving, (version.space, version.name))
+    return views(session, [version])[0]
+
+
+def views(session: Session, listed: Sequence[Version]) -> list[VersionView]:
+    # While these are held, the session finds them without asking again for each version.
+    ids = [version.id for version in listed]
+    _held = [
+        session.scalars(query).all()
+        for query in (
+            select(Job).where(Job.id.in_({v.job_id for v in listed})).options(selectinload(Job.attempts)),
+            select(CheckpointRow).where(CheckpointRow.id.in_({v.checkpoint_id for v in listed})),
+        )
+    ]
+    links = {link.version_id: link for link in session.scalars(select(Link).where(Link.version_id.in_(ids)).where(Link.kind != "base"))}
+    models = {(version.space, version.name) for version in listed}
+    serving = {model: (served(session, *model), pinned(session, *model)) for model in models}
+    return [_view(session, v, links.get(v.id), *serving[v.space, v.name]) for v in listed]
+
+
+def _view(
+    session: Session, version: Version, link: Link | None, in_service: Version | None, pin: Version | None
+) -> VersionView:
+    job = version.job
     work = job.work if isinstance(job.work, Versioned) else None
     return VersionView(
         model=version.label,
+        space=version.space,
         job=job.id,
         parent=version.parent and version.parent.label,
         spec=job.any_spec,
@@ -147,17 +174,10 @@ def view(session: Session, version: Version) -> VersionView:
         data_end=work.data_end if work else version.as_of,
         published=version.published,
         refusal=version.refusal,
-        served=served(session, version.space, version.name) is version,
-        pinned=serving is not None and serving.pin is version,
-        lineage=_standing(session, version),
+        served=in_service is version,
+        pinned=pin is version,
+        lineage=None if version.origin != "interval" else "replaced" if not link else "stale" if link.stale else "current",
     )
-
-
-def _standing(session: Session, version: Version) -> Literal["current", "stale", "replaced"] | None:
-    if version.origin != "interval":
-        return None
-    link = session.get(Link, (version.space, version.name, version.as_of))
-    return "replaced" if not link or link.version is not version else "stale" if link.stale else "current"
 
 
 def newest(space: str, name: str) -> Select[Version]:

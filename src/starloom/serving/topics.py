@@ -13,7 +13,9 @@ from starloom.errors import StoppedError
 from starloom.serving.predictor import Answer, Predictor
 from starloom.spec.stream import Offsets
 from starloom.storage.kafka import TopicShare, TopicWriter
+from starloom.training.curves import Curves
 from starloom.training.dead_letters import DeadLetters, source_of
+from starloom.training.lag import lag_of
 from starloom.training.reporter import Reporter
 
 _BATCH_MESSAGES, _LINGER_SECONDS, _COMMIT_SECONDS = 32, 0.01, 1.0
@@ -31,7 +33,7 @@ def answer_topic(
     signal.signal(signal.SIGTERM, lambda *_: asked_to_stop.set())
     reporter.begin("scoring")
     committed: Offsets = {}
-    done, commit_at = 0, 0.0
+    done, commit_at, curves = 0, 0.0, Curves(reporter.journal, lambda: lag_of(reporter), "scoring")
     while True:
         is_last = asked_to_stop.is_set()
         for answered in letters.sift(share.read(_BATCH_MESSAGES, _LINGER_SECONDS), score):
@@ -40,6 +42,7 @@ def answer_topic(
                 about = {"key": key and key.decode(errors="backslashreplace"), "source": source_of(message)}
                 scores.write(key, to_json(about | answer))
             done += len(answered)
+            curves.step(done, len(answered))
         if (is_last or time.monotonic() > commit_at) and share.offsets != committed:
             scores.flush()
             share.commit(committed := dict(share.offsets))

@@ -2,9 +2,10 @@
 
 from datetime import datetime
 from pathlib import PurePosixPath
-from typing import Annotated, Literal
+from typing import Annotated, Generic, Literal, TypeVar
 
 from pydantic import AfterValidator, Field, SecretStr
+from typing_extensions import TypedDict
 
 from starloom.spec.access import Access, Confidential
 from starloom.spec.gate import Metrics
@@ -16,11 +17,22 @@ from starloom.spec.schema import Moment, Record, Section
 from starloom.spec.stream import Offsets
 from starloom.spec.work import Failure, Progress, Result, TrainStream, Versioned, Work
 
+T = TypeVar("T")
+
 DEFAULT_SPACE = "default"
+#: With an administrator's token: the user whom a request acts as, percent-encoded.
+ACTING_HEADER = "Starloom-User"
+MAX_PAGE, MAX_KEY = 1000, 200
 
 JobState = Literal["queued", "starting", "running", "succeeded", "failed", "cancelled"]
 STARTED_STATES = ("starting", "running")
 ACTIVE_STATES = ("queued", *STARTED_STATES)
+
+
+class Page(Record, Generic[T]):
+    items: list[T]
+    #: The `cursor` of the page after this one. None if this is the last.
+    next: str | None
 
 
 class UserOwner(Section):
@@ -38,7 +50,7 @@ class TaskOwner(Section):
     dag_id: str
     run_id: str
     task_id: str
-    map_index: int = -1
+    map_index: int = Field(default=-1, ge=-1, lt=2**31)
     try_number: int
     #: Airflow raises this when a task is cleared, and leaves it alone on a retry.
     max_tries: int
@@ -74,7 +86,7 @@ def _check_bundle_path(path: str) -> str:
 
 class JobRequest(Section):
     #: Submitting the same key again gives the same job.
-    key: str = Field(min_length=1, max_length=200)
+    key: str = Field(min_length=1, max_length=MAX_KEY)
     work: Work
     owner: Owner
     #: By default the spec's for training, and one worker for the rest.
@@ -88,6 +100,26 @@ class JobRequest(Section):
         return self.resources or (
             self.work.spec.resources if isinstance(self.work, Versioned | TrainStream) else Resources()
         )
+
+
+class JobFilter(TypedDict, total=False):
+    """All that is given must hold."""
+
+    #: In any of the caller's spaces.
+    everywhere: bool
+    active: bool
+    state: JobState | None
+    kind: str | None
+    user: str | None
+    #: The name of the model that it trains or uses, and of a dataset that it reads.
+    model: str | None
+    dataset: str | None
+    #: Of the task that started it.
+    airflow: str | None
+    dag_id: str | None
+    task_id: str | None
+    run_id: str | None
+    map_index: int | None
 
 
 class AttemptView(Record):
@@ -132,6 +164,8 @@ class JobView(Record):
     failure: Failure | None
     #: The version that it made, or the latest of several.
     model: str | None
+    #: The dataset versions that it reads.
+    datasets: list[str] = []
 
     @property
     def is_active(self) -> bool:
@@ -161,6 +195,7 @@ class LogPage(Record):
 class VersionView(Record):
     #: Such as "news-ctr@3".
     model: str
+    space: str
     job: int
     parent: str | None
     spec: SomeSpec
@@ -190,11 +225,37 @@ class VersionView(Record):
     #: Of an interval's version. "stale" if one before it has changed, "replaced" if a rerun took its place.
     lineage: Literal["current", "stale", "replaced"] | None
 
+    @property
+    def status(self) -> str:
+        states = {
+            "pinned": self.pinned,
+            "served": self.served,
+            "expired": self.checkpoint is None,
+            "published": self.published,
+            "refused": self.refusal,
+        }
+        return next((name for name, holds in states.items() if holds), "unpublished")
+
+
+class ModelView(Record):
+    name: str
+    space: str
+    #: Its latest version, and when that was made.
+    latest: str
+    updated: datetime
+    served: str | None
+    pinned: bool
+    #: Of the served version.
+    data_end: datetime | None
+    metrics: Metrics
+    #: How many intervals wait for a rebuild.
+    stale: int
+
 
 class PublishRequest(Section):
     gate: dict[str, str] = {}
     #: An evaluation job of this version, whose metrics are judged in place of training's.
-    evaluation: int | None = None
+    evaluation: int | None = Field(default=None, ge=0, lt=2**31)
 
 
 class Verdict(Record):
@@ -258,6 +319,11 @@ class ClusterView(Record):
     nodes: list[NodeView]
     #: Of the caller's spaces.
     usage: list[UsageView]
+
+
+class Health(TypedDict):
+    version: str
+    user: str
 
 
 class AirflowLogin(Confidential):

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 
 from starloom.errors import SpecError
 from starloom.spec.access import Access
+from starloom.spec.data import MAX_COLUMNS
 from starloom.spec.schema import Moment, Record, Section
 from starloom.spec.snapshot import MAX_FILES, File
 
@@ -33,6 +34,8 @@ class VersionRequest(Section):
     #: For files that are read in place. The server signs links with it, and gives it to nobody.
     access: Access = Access()
     description: str = Field(default="", max_length=2000)
+    #: Each one's type, as the client found it in the first rows.
+    columns: dict[str, str] = Field(default={}, max_length=MAX_COLUMNS)
 
 
 class DatasetVersionView(Record):

@@ -1,10 +1,12 @@
 """The bodies of requests and answers about users, their tokens and their roles."""
 
+import re
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal, get_args
 
-from pydantic import Field, SecretStr
+from pydantic import AfterValidator, Field, SecretStr
 
+from starloom.errors import SpecError
 from starloom.spec.access import Confidential
 from starloom.spec.schema import Moment, Record, Section
 
@@ -16,6 +18,20 @@ TOKEN_PREFIX = "slm_"
 
 #: Each may do all that those before it may.
 Role = Literal["viewer", "member", "owner"]
+
+
+def includes(held: Role | None, needed: Role) -> bool:
+    return held is not None and get_args(Role).index(held) >= get_args(Role).index(needed)
+
+
+def check_user_name(name: str) -> str:
+    """It must be the user's name in Airflow, which is often an e-mail address."""
+    if not re.fullmatch(r"\w[\w.@+'-]{0,253}", name):
+        raise SpecError(f"\"{name}\" is not a user's name: use up to 254 letters, digits and . _ - @ + '")
+    return name
+
+
+UserName = Annotated[str, AfterValidator(check_user_name)]
 
 
 class UserRequest(Section):

@@ -247,8 +247,9 @@ class Progress(Record):
     loss: float | None = None
     #: How many manifests this attempt has written.
     checkpoints: int = 0
-    #: Where its time has gone.
+    #: Where its time has gone, as in a result.
     seconds: dict[str, float] = {}
+    shares: dict[str, float] = {}
     #: Of a stream: records not yet read, live metrics, what was left out, and the version that scores.
     lag: int | None = None
     metrics: Metrics = {}

@@ -114,6 +114,9 @@ class TaskLearner:
             self._check_replicas()
         return loss, votes
 
+    def glance(self) -> Metrics:
+        return {}
+
     def validate(self) -> Metrics:
         measured = (
             self._network.evaluate(self.validation, self.team, self.reporter) if self.validation else {}

@@ -51,3 +51,8 @@ class LagWatch:
             if is_last:
                 return
             self._closing.wait(_SECONDS)
+
+
+def lag_of(reporter: Reporter) -> dict[str, float | None]:
+    """For a chart."""
+    return {"lag": lag} if isinstance(lag := reporter.notes.get("lag"), int) else {}

@@ -17,7 +17,8 @@ from starloom.spec.recipe import Recipe
 from starloom.spec.work import Result
 from starloom.storage.checkpoints import Checkpoint
 from starloom.training.checkpointer import Checkpointer, Pieces
-from starloom.training.reporter import Pace, Reporter
+from starloom.training.curves import Curves
+from starloom.training.reporter import Reporter
 from starloom.training.schedules import Rate, multiplier
 
 #: What the learning rate is multiplied by when validation first stalls.
@@ -40,6 +41,9 @@ class Learner(Protocol):
     def step(self, batch: Any, /, step: int, rate: Rate, votes: Array) -> tuple[float, Array]:
         """Train on a batch. Gives the mean loss, and `votes` summed over the workers."""
 
+    def glance(self) -> Metrics:
+        """Of this worker's latest batches, without a word to the others."""
+
     def validate(self) -> Metrics: ...
 
     def freeze(self, since: int) -> Pieces:
@@ -59,7 +63,9 @@ class Loop:
     checkpointer: Checkpointer
     reporter: Reporter
     _stop: threading.Event = field(default_factory=threading.Event)
-    _pace: Pace = field(default_factory=Pace)
+
+    def __post_init__(self) -> None:
+        self._curves = Curves(self.reporter.journal, self.learner.glance)
 
     def run(self, resume: list[CheckpointRef], parent: Checkpoint | None) -> Result:
         position, kept = self._begin(resume, parent)
@@ -79,7 +85,7 @@ class Loop:
             epochs=best.epoch,
             samples=best.epoch * self.learner.epoch_rows,
             metrics=best.metrics | position.preview,
-            samples_per_second=self._pace.per_second,
+            samples_per_second=self._curves.per_second,
         )
 
     def _begin(
@@ -98,7 +104,7 @@ class Loop:
         learner, checkpointer, reporter = self.learner, self.checkpointer, self.reporter
         phase = f"epoch {position.epoch + 1}/{self.training.epochs}"
         reporter.begin(phase, learner.epoch_rows, position.offset)
-        self._pace.resume()
+        self._curves.resume()
         for rows, batch in reporter.waiting("input", learner.batches(position.epoch, position.offset)):
             # Votes ride with the gradients, so that all workers act on them after the same step.
             votes = np.array([self._stop.is_set(), checkpointer.is_due(), checkpointer.is_busy()], float)
@@ -113,7 +119,7 @@ class Loop:
                 }
             )
             reporter.advance(position.offset, position.loss / position.offset)
-            self._pace.step(rows)
+            self._curves.step(position.step, rows, loss)
             with reporter.timing("checkpoints"):
                 if stop:
                     checkpointer.save(position, learner.freeze)
@@ -131,7 +137,11 @@ class Loop:
 
     def _judge(self, position: Position) -> Position:
         """Close an epoch: validate, and decide whether to go on, cut the rate or stop."""
-        metrics = self.learner.validate() | {"train_loss": position.loss / position.offset}
+        self._curves.chart(position.step)
+        metrics = self.learner.validate()
+        if journal := self.reporter.journal:
+            journal.note(position.step, {f"validation/{name}": value for name, value in metrics.items()})
+        metrics |= {"train_loss": position.loss / position.offset}
         epoch = position.epoch + 1
         figures = ", ".join(f"{name} {value:.5f}" for name, value in metrics.items() if value is not None)
         self.reporter.say(f"Epoch {epoch}: {figures}")

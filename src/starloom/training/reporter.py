@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import IO, TypeVar
 
 from starloom.spec.work import Progress
+from starloom.training.journal import Journal
 
 T = TypeVar("T")
 
@@ -23,30 +24,10 @@ def log_to(stream: IO[str]) -> None:
     log.propagate = False
 
 
-class Pace:
-    """Rows a second, leaving out pauses and the first step, in which the model is compiled."""
-
-    def __init__(self) -> None:
-        self._rows, self._seconds = 0, 0.0
-        self._last: float | None = None
-
-    @property
-    def per_second(self) -> float | None:
-        return self._rows / self._seconds if self._rows else None
-
-    def resume(self) -> None:
-        self._last = self._last and time.perf_counter()
-
-    def step(self, rows: int) -> None:
-        now = time.perf_counter()
-        if self._last:
-            self._rows, self._seconds = self._rows + rows, self._seconds + now - self._last
-        self._last = now
-
-
 class Reporter:
-    def __init__(self, rank: int, send: Callable[[Progress], None]) -> None:
-        self._rank, self._send = rank, send
+    def __init__(self, rank: int, send: Callable[[Progress], None], journal: Journal | None = None) -> None:
+        """Only worker 0 has a journal."""
+        self._rank, self._send, self.journal = rank, send, journal
         self._progress = Progress(phase="starting")
         self._sent = 0.0
         self._logged = self._phase_began = time.monotonic()
@@ -84,11 +65,8 @@ class Reporter:
         """Say that work is getting done. A job in which no worker says so has stalled."""
         if now or time.monotonic() - self._sent >= _PULSE_SECONDS:
             self._sent = time.monotonic()
-            self._send(
-                self._progress.model_copy(
-                    update={**self.notes, "checkpoints": self.checkpoints, "seconds": dict(self.seconds)}
-                )
-            )
+            own = {"checkpoints": self.checkpoints, "seconds": dict(self.seconds), "shares": self.shares()}
+            self._send(self._progress.model_copy(update=self.notes | own))
 
     def say(self, message: str) -> None:
         """Log something that every worker knows, once."""

@@ -1,7 +1,6 @@
 """A worker that runs a user's command: it mounts, restores, saves and reports on the command's behalf."""
 
 import json
-import math
 import os
 import shutil
 import signal
@@ -19,7 +18,6 @@ import starloom
 from starloom.cluster.blame import describe_exit
 from starloom.errors import CommandError, SpecError, StoppedError
 from starloom.spec.attempt_folder import AttemptFolder
-from starloom.spec.gate import Metrics
 from starloom.spec.manifest import CheckpointRef, Position
 from starloom.spec.work import Result, Run
 from starloom.storage import folders
@@ -29,6 +27,7 @@ from starloom.training import gpu
 from starloom.training.communicator import hosting
 from starloom.training.processes import adopt_orphans, die_with_parent, signal_descendants
 from starloom.training.seat import Seat
+from starloom.worker.reports import Pipe, Reports
 from starloom.worker.site import Site
 
 _POLL_SECONDS, _LOG_SECONDS = 0.02, 2.0
@@ -43,6 +42,7 @@ class Command:
         self._reporter, self._checkpointer = site.reporter, site.checkpointer(work.spec.checkpoints.every)
         self._desk = site.scratch / f"desk-{seat.rank}"
         self._desk.mkdir(parents=True)
+        self._pipe, self._reports = Pipe(self._desk / "reports"), Reports(site.reporter.journal)
         self._kept: CheckpointRef | None = None
         self._position = Position()
         self._is_stopping, self._last_line = False, ""
@@ -69,6 +69,7 @@ class Command:
         if (restored / "ref").exists():
             self._kept = CheckpointRef.model_validate_json((restored / "ref").read_bytes())
             self._position = Checkpoint(site.own_stores, self._kept).manifest.position
+            self._reports.count = self._position.offset
             self._reporter.say(f"Resuming from {self._kept.url}")
             own["STARLOOM_RESTORED"] = restored / "files"
         given = {
@@ -156,14 +157,18 @@ class Command:
             (self._desk / "due").touch()
 
     def _take_reports(self) -> None:
-        reporter, reported = self._reporter, self._read("metrics") or {}
-        metrics: Metrics = {name: value if math.isfinite(value) else None for name, value in reported.items()}
-        self._position = self._position.model_copy(update={"metrics": self._position.metrics | metrics})
+        reporter, reports = self._reporter, self._reports
+        for line in self._pipe.lines():
+            with suppress(ValueError):  # two processes wrote long lines at once
+                reports.hear(line)
+            reporter.pulse()
+        news = {"metrics": self._position.metrics | reports.latest, "offset": reports.count}
+        self._position = self._position.model_copy(update=news)
         reporter.notes["metrics"] = self._position.metrics
         for activity, seconds in (self._read("seconds") or {}).items():
             reporter.seconds[activity] += seconds - self._spent.get(activity, 0)
             self._spent[activity] = seconds
-        figures = ", ".join(f"{name} {value:.5g}" for name, value in reported.items())
+        figures = ", ".join(f"{name} {'nan' if v is None else f'{v:.5g}'}" for name, v in reports.latest.items())
         if figures != self._said[1] and time.monotonic() - self._said[0] >= _LOG_SECONDS:
             self._said = time.monotonic(), figures
             reporter.say(f"Reported {figures}")

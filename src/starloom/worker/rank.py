@@ -7,11 +7,15 @@ import sys
 import threading
 import traceback
 
+from starloom import job
 from starloom.errors import BrokenError, CommandError, StarloomError, StoppedError, UnavailableError
 from starloom.home import write_private
 from starloom.spec.attempt_folder import AttemptFolder
 from starloom.spec.work import Assignment, Cause, Failure, Outcome, Progress, Run, TrainSupervised
+from starloom.storage.stores import Stores
 from starloom.training import gpu
+from starloom.training.journal import Journal
+from starloom.worker.reports import Reports
 from starloom.training.communicator import Communicator, connect
 from starloom.training.reporter import Reporter, log_to
 from starloom.training.seat import Seat
@@ -32,18 +36,22 @@ def run(folder: AttemptFolder, seat: Seat) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, folder.stack_of(rank).open("w"))
     log_to(sys.stdout)
+    assignment = Assignment.model_validate_json(folder.assignment.read_bytes())
+    stores = Stores(folder.read_credentials().stores, patience=0)
+    journal = None if rank else Journal(stores.at, assignment.folder, assignment.attempt)
     try:
-        outcome = _work(folder, seat)
+        outcome = _work(folder, seat, assignment, journal)
     except Exception as error:
         outcome = Outcome(failure=_explain(error, rank))
     write_private(folder.outcome_of(rank), outcome.model_dump_json())
+    if journal:  # only now, because the worker whose outcome is the first takes the blame
+        journal.close()
     # Threads of Horovod, Arrow or the user's code could keep an orderly exit waiting.
     # A failure makes the launcher end the others, and worker 0 may still be saving.
     os._exit(bool(outcome.failure and not (rank and outcome.failure.cause == "stopped")))
 
 
-def _work(folder: AttemptFolder, seat: Seat) -> Outcome:
-    assignment = Assignment.model_validate_json(folder.assignment.read_bytes())
+def _work(folder: AttemptFolder, seat: Seat, assignment: Assignment, journal: Journal | None) -> Outcome:
     sys.path.insert(0, str(folder.code))
     sending = threading.Lock()
 
@@ -59,7 +67,7 @@ def _work(folder: AttemptFolder, seat: Seat) -> Outcome:
         gpu.allow_pinning(is_gdr_required=resources.gdr == "required")
         gpu.log_nccl_to(nccl_log)
     if isinstance(work := assignment.work, Run):
-        reporter = Reporter(seat.rank, send)
+        reporter = Reporter(seat.rank, send, journal)
         site = Site(assignment, folder.read_credentials, Communicator(), reporter, folder.scratch)
         return Outcome(result=with_times(Command(site, work, folder, seat).run(), reporter))
     if resources.gpu:
@@ -75,7 +83,8 @@ def _work(folder: AttemptFolder, seat: Seat) -> Outcome:
             team.medium = gpu.judge_transport(
                 found, is_one_pod=seat.is_all_here, is_gdr_required=resources.gdr == "required"
             )
-        reporter = Reporter(seat.rank, send)
+        job.on_telling.append(Reports(journal).hear)
+        reporter = Reporter(seat.rank, send, journal)
         reporter.notes["transport"] = team.medium
         return Outcome(result=run_job(assignment, folder.read_credentials, team, reporter, folder.scratch))
 

@@ -8,7 +8,7 @@ from importlib import import_module
 _MODULES = (
     *("starloom.worker.rank", "starloom.storage.s3", "starloom.storage.hdfs", "safetensors.numpy"),
     *("starloom.worker.training", "starloom.feed.prediction", "starloom.feed.streaming"),
-    "starloom.worker.supervised",
+    *("starloom.worker.supervised", "tensorboardX"),
 )
 
 

@@ -14,7 +14,7 @@ def routes(catalog: Catalog, scheduler: Scheduler) -> APIRouter:
     router = APIRouter()
 
     @router.get("/cluster")
-    def show(caller: Who) -> ClusterView:
+    def show_cluster(caller: Who) -> ClusterView:
         """For anyone who is in a space."""
         caller.enter(min(caller.roles, default=None), "viewer")
         with catalog.transaction() as session:

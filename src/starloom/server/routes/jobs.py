@@ -1,86 +1,103 @@
 """Routes for jobs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Query
+from fastapi import APIRouter, Depends, Query
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from starloom.errors import ForbiddenError, NotFoundError
-from starloom.server import assignments, jobs, logs, snapshots
+from starloom.server import assignments, jobs, snapshots
 from starloom.server.catalog import Catalog
 from starloom.server.people import Caller
-from starloom.server.routes.parameters import Limit, Who
+from starloom.server.routes.paging import Paging
+from starloom.server.routes.parameters import JobId, Who
 from starloom.server.scheduling import Scheduler
-from starloom.server.tables import Job, now
+from starloom.server.tables import Job, Reading, now
 from starloom.spec import api
-from starloom.spec.people import Role
 from starloom.spec.work import Assignment, Failure, snapshot_ids
 
-JobId = Annotated[int, Path(ge=0, lt=2**31)]
+
+@dataclass
+class _Columns:
+    """The filters that a job's own columns must equal."""
+
+    state: api.JobState | None = None
+    kind: str | None = None
+    user: str | None = None
+    subject: Annotated[str | None, Query(alias="model")] = None
+    airflow: str | None = None
+    dag_id: str | None = None
+    task_id: str | None = None
+    run_id: str | None = None
+    map_index: Annotated[int | None, Query(ge=-1, lt=2**31)] = None
 
 
 def routes(catalog: Catalog, scheduler: Scheduler, wake: Callable[[], None]) -> APIRouter:
     router = APIRouter(prefix="/jobs")
 
     @router.post("")
-    def submit(caller: Who, request: api.JobRequest, space: str | None = None) -> api.JobView:
+    def submit_job(caller: Who, request: api.JobRequest, space: str | None = None) -> api.JobView:
+        """The same `key` again gives the same job. With other work, it is a conflict."""
         space = caller.enter(space, "member")
         with catalog.transaction(then=wake) as session:
             return jobs.view(session, caller, scheduler.submit(session, catalog, caller, space, request))
 
     @router.get("")
     def list_jobs(
-        caller: Who, space: str | None = None, active: bool = False, limit: Limit = 100
-    ) -> list[api.JobView]:
+        caller: Who,
+        paging: Paging,
+        columns: Annotated[_Columns, Depends()],
+        space: str | None = None,
+        everywhere: Annotated[bool, Query(description="In any of the caller's spaces.")] = False,
+        active: Annotated[bool, Query(description="Only those that have not ended.")] = False,
+        dataset: str | None = None,
+    ) -> api.Page[api.JobView]:
         """The newest first."""
-        query = (
-            select(Job).where(Job.space == caller.enter(space, "viewer")).order_by(Job.id.desc()).limit(limit)
-        )
+        spaces = caller.roles if everywhere else [caller.enter(space, "viewer")]
+        given = {name: value for name, value in asdict(columns).items() if value is not None}
+        query, key = select(Job.id).filter_by(**given).where(Job.space.in_(spaces)), Job.id
+        if active:
+            query = query.where(Job.state.in_(api.ACTIVE_STATES))
+        if dataset:
+            query, key = query.join(Reading).where(Reading.dataset == dataset), Reading.job_id
+
+        def view(ids: Sequence[int]) -> list[api.JobView]:
+            return jobs.views(session, caller, ids)
+
         with catalog.transaction() as session:
-            found = session.scalars(query.where(Job.state.in_(api.ACTIVE_STATES)) if active else query)
-            return [jobs.view(session, caller, job) for job in found]
+            return paging.of(session, query, view, key, descending=True)
 
     @router.get("/{job_id}")
-    def show(caller: Who, job_id: JobId) -> api.JobView:
+    def show_job(caller: Who, job_id: JobId) -> api.JobView:
         with catalog.transaction() as session:
-            return jobs.view(session, caller, _find(session, caller, job_id, "viewer"))
-
-    @router.get("/{job_id}/log")
-    def log(
-        caller: Who, job_id: JobId, cursor: Annotated[str, Query(pattern=r"^[0-9]{1,9}-[0-9]{1,15}$")] = "0-0"
-    ) -> api.LogPage:
-        with catalog.transaction() as session:
-            job = _find(session, caller, job_id, "viewer")
-            if not jobs.may_see_words(session, caller, job):
-                raise ForbiddenError(f"The log of job {job_id} {jobs.WITHHELD}")
-            return logs.read(session, job, cursor)
+            return jobs.view(session, caller, jobs.find_as(session, caller, job_id, "viewer"))
 
     @router.get("/{job_id}/assignment")
-    def assignment(caller: Who, job_id: JobId) -> Assignment:
+    def show_assignment(caller: Who, job_id: JobId) -> Assignment:
         """What its next attempt would be told."""
         with catalog.transaction() as session:
-            job = _find(session, caller, job_id, "member")
+            job = jobs.find_as(session, caller, job_id, "member")
             for snapshot_id in snapshot_ids(job.work):
                 snapshots.find(session, job.space, caller.name, snapshot_id)
             return assignments.assign(session, job, len(job.attempts) + 1)[0]
 
     @router.post("/{job_id}/cancel")
-    def cancel(caller: Who, job_id: JobId) -> api.JobView:
+    def cancel_job(caller: Who, job_id: JobId) -> api.JobView:
         with catalog.transaction(then=wake) as session:
             job = _find_own(session, caller, job_id)
             jobs.stop(job, Failure(cause="cancel", message=f"The user {caller.name} cancelled it."))
             return jobs.view(session, caller, job)
 
     @router.post("/{job_id}/release")
-    def release(caller: Who, job_id: JobId) -> None:
+    def release_job(caller: Who, job_id: JobId) -> None:
         """Its trigger was killed, which may or may not mean that its task was."""
         with catalog.transaction() as session:
             _find_own(session, caller, job_id).released = now()
 
     @router.post("/{job_id}/adopt")
-    def adopt(caller: Who, job_id: JobId) -> api.JobView:
+    def adopt_job(caller: Who, job_id: JobId) -> api.JobView:
         """It goes on as its user's own, whatever becomes of its task."""
         with catalog.transaction() as session:
             job = _find_own(session, caller, job_id)
@@ -88,7 +105,7 @@ def routes(catalog: Catalog, scheduler: Scheduler, wake: Callable[[], None]) -> 
             return jobs.view(session, caller, job)
 
     @router.post("/{job_id}/claim")
-    def claim(caller: Who, job_id: JobId) -> api.JobView:
+    def claim_job(caller: Who, job_id: JobId) -> api.JobView:
         """A trigger is still waiting for it."""
         with catalog.transaction() as session:
             job = _find_own(session, caller, job_id)
@@ -98,15 +115,7 @@ def routes(catalog: Catalog, scheduler: Scheduler, wake: Callable[[], None]) -> 
     return router
 
 
-def _find(session: Session, caller: Caller, job_id: int, role: Role) -> Job:
-    job = session.get(Job, job_id)
-    if job is None or job.space not in caller.roles:
-        raise NotFoundError(f"There is no job {job_id}.")
-    caller.enter(job.space, role)
-    return job
-
-
 def _find_own(session: Session, caller: Caller, job_id: int) -> Job:
     """Another's job is for the space's owners to stop."""
-    job = _find(session, caller, job_id, "member")
-    return job if job.user == caller.name else _find(session, caller, job_id, "owner")
+    job = jobs.find_as(session, caller, job_id, "member")
+    return job if job.user == caller.name else jobs.find_as(session, caller, job_id, "owner")

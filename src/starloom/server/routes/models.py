@@ -6,9 +6,10 @@ from functools import partial
 from fastapi import APIRouter
 from sqlalchemy import select
 
-from starloom.server import mounts, releases, snapshots, stores, versions
+from starloom.server import models, mounts, releases, snapshots, stores, versions
 from starloom.server.catalog import Catalog
-from starloom.server.routes.parameters import Limit, Who
+from starloom.server.routes.paging import Paging, each
+from starloom.server.routes.parameters import Who
 from starloom.server.tables import Version
 from starloom.spec import api
 from starloom.spec.release import Release
@@ -33,16 +34,27 @@ def routes(catalog: Catalog, wake: Callable[[], None]) -> APIRouter:
         with catalog.transaction() as session:
             return snapshots.find(session, caller.enter(space, "viewer"), caller.name, snapshot_id)
 
+    @router.get("/models")
+    def list_models(caller: Who, paging: Paging, space: str | None = None) -> api.Page[api.ModelView]:
+        # No version's record is ever deleted, so each model has a first.
+        query = select(Version.name).filter_by(space=(space := caller.enter(space, "viewer")), number=1)
+        with catalog.transaction() as session:
+            return paging.of(session, query, each(partial(models.view, session, space)), Version.name)
+
+    @router.get("/models/{name}")
+    def show_model(caller: Who, name: Name, space: str | None = None) -> api.ModelView:
+        with catalog.transaction() as session:
+            return models.view(session, caller.enter(space, "viewer"), name)
+
     @router.get("/versions")
     def list_versions(
-        caller: Who, space: str | None = None, name: str | None = None, limit: Limit = 100
-    ) -> list[api.VersionView]:
+        caller: Who, paging: Paging, space: str | None = None, name: str | None = None
+    ) -> api.Page[api.VersionView]:
         """The newest first."""
         query = select(Version).where(Version.space == caller.enter(space, "viewer"))
-        query = query.where(Version.name == name) if name else query
+        query, key = (query.where(Version.name == name), Version.number) if name else (query, Version.id)
         with catalog.transaction() as session:
-            found = session.scalars(query.order_by(Version.created.desc(), Version.id.desc()).limit(limit))
-            return [versions.view(session, version) for version in found]
+            return paging.of(session, query, partial(versions.views, session), key, descending=True)
 
     @router.get("/versions/{reference:path}")
     def show_version(caller: Who, reference: str, space: str | None = None) -> api.VersionView:
@@ -50,7 +62,7 @@ def routes(catalog: Catalog, wake: Callable[[], None]) -> APIRouter:
             return versions.view(session, versions.find(session, caller.enter(space, "viewer"), reference))
 
     @router.post("/versions/{reference:path}/publish")
-    def publish(
+    def publish_version(
         caller: Who, reference: str, request: api.PublishRequest, space: str | None = None
     ) -> api.Verdict:
         with changing() as session:
@@ -59,13 +71,13 @@ def routes(catalog: Catalog, wake: Callable[[], None]) -> APIRouter:
             )
 
     @router.post("/versions/{reference:path}/release")
-    def release(caller: Who, reference: str, space: str | None = None) -> Release:
+    def release_version(caller: Who, reference: str, space: str | None = None) -> Release:
         """What a predictor needs. For a bare name, the server then keeps it up to date in the store."""
         with changing() as session:
             return releases.find(session, caller.enter(space, "member"), reference)
 
     @router.put("/models/{name}/pin")
-    def pin(caller: Who, name: Name, request: api.PinRequest, space: str | None = None) -> api.VersionView:
+    def pin_version(caller: Who, name: Name, request: api.PinRequest, space: str | None = None) -> api.VersionView:
         """Gives the version that is served."""
         with changing() as session:
             return versions.view(

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import Depends, Query, Request
+from fastapi import Depends, Path, Request
 
 from starloom.server.people import Caller
 
@@ -13,4 +13,4 @@ async def _caller(request: Request) -> Caller:
 
 
 Who = Annotated[Caller, Depends(_caller)]
-Limit = Annotated[int, Query(ge=1, le=1000)]
+JobId = Annotated[int, Path(ge=0, lt=2**31)]

@@ -11,6 +11,7 @@ from starloom.server import stores
 from starloom.server.catalog import Catalog
 from starloom.server.owners import AirflowApi
 from starloom.server.people import find_user
+from starloom.server.routes.paging import Paging, each
 from starloom.server.routes.parameters import Who
 from starloom.server.tables import Airflow, Member, Quota, Space, StoreRow
 from starloom.spec import api
@@ -23,13 +24,14 @@ def routes(catalog: Catalog) -> APIRouter:
     router = APIRouter()
 
     @router.get("/health")
-    def health(caller: Who) -> dict[str, str]:
+    def health(caller: Who) -> api.Health:
         return {"version": __version__, "user": caller.name}
 
     @router.get("/spaces")
-    def list_spaces(caller: Who) -> list[api.SpaceView]:
+    def list_spaces(caller: Who, paging: Paging) -> api.Page[api.SpaceView]:
         with catalog.transaction() as session:
-            return [_view(session, name) for name in sorted(caller.roles)]
+            query = select(Space.name).where(Space.name.in_(caller.roles))
+            return paging.of(session, query, each(lambda name: _view(session, name)), Space.name)
 
     @router.put("/spaces/{name}")
     def create_space(caller: Who, name: Name) -> api.SpaceView:

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from sqlalchemy import BigInteger, ForeignKey
+from sqlalchemy import JSON, BigInteger, ForeignKey
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from starloom.server.tables.base import Base, StoreColumns, document, now
@@ -66,6 +66,7 @@ class DatasetVersion(Base):
     created: Mapped[datetime] = mapped_column(default=now)
     #: By their path in the dataset. An upload has an empty URL, and its blob's name as its version.
     files: Mapped[dict[str, File]] = mapped_column(document(dict[str, File]), deferred=True)
+    columns: Mapped[dict[str, str]] = mapped_column(JSON, server_default="{}", deferred=True)
     count: Mapped[int]
     size: Mapped[int] = mapped_column(BigInteger)
     #: The owner's keys, if some files are read in place.

@@ -4,7 +4,7 @@ import secrets
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from sqlalchemy import JSON, BigInteger, ForeignKey, false
+from sqlalchemy import JSON, BigInteger, ForeignKey, Index, false
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from starloom.server.tables.base import Base, StoreColumns, document, now
@@ -67,8 +67,19 @@ class Airflow(Base):
 
 class Job(Base):
     __tablename__ = "jobs"
+    # The first three hold all that lists filter by, so that a rare mix of filters reads no job's own row.
+    __table_args__ = (
+        Index("ix_jobs_listed", "id", "space", "state", "kind", "user", "subject"),
+        Index("ix_jobs_by_state", "state", "id", "space", "kind", "user", "subject"),
+        Index("ix_jobs_by_subject", "subject", "id", "space", "state", "kind", "user"),
+        Index("ix_jobs_by_dag", "dag_id", "id"),
+        Index("ix_jobs_by_run", "run_id", "dag_id", "task_id"),
+        Index("ix_jobs_by_store", "store_id", "space"),
+    )
     id: Mapped[int] = mapped_column(primary_key=True)
     key: Mapped[str] = mapped_column(unique=True)
+    #: Of the request that made it, unless a task did. A task's retry may ask for something else.
+    request_sha256: Mapped[str | None]
     #: Names its folder, so that two catalogs can share a store.
     uid: Mapped[str] = mapped_column(default=lambda: secrets.token_hex(4))
     space: Mapped[str] = mapped_column(ForeignKey("spaces.name"))
@@ -77,7 +88,7 @@ class Job(Base):
     base_version_id: Mapped[int | None] = mapped_column(ForeignKey("versions.id", use_alter=True))
     kind: Mapped[str]
     #: The name of its model.
-    subject: Mapped[str] = mapped_column(index=True)
+    subject: Mapped[str]
     #: Of a stream: the job that it took over from.
     replaces: Mapped[int | None]
     #: Each pass of the controller reads every active job's.
@@ -85,13 +96,19 @@ class Job(Base):
     resources: Mapped[Resources] = mapped_column(document(Resources))
     code: Mapped[dict[str, str]] = mapped_column(JSON, deferred=True)
     owner: Mapped[Owner] = mapped_column(document(Owner))
+    #: Of the task that started it, even if it has another owner now.
+    airflow: Mapped[str | None]
+    dag_id: Mapped[str | None]
+    task_id: Mapped[str | None]
+    run_id: Mapped[str | None]
+    map_index: Mapped[int | None]
     user: Mapped[str] = mapped_column(server_default=ADMIN)
     #: The dataset versions that it reads.
     datasets: Mapped[list[str]] = mapped_column(JSON, server_default="[]")
     reads_drive: Mapped[bool] = mapped_column(server_default=false())
     #: The user's credentials, until the job ends.
     sealed_access: Mapped[bytes | None]
-    state: Mapped[JobState] = mapped_column(index=True, default="queued")
+    state: Mapped[JobState] = mapped_column(default="queued")
     waiting_for: Mapped[str | None]
     #: Set while nothing is making its parent, with the time since which the same one has been lacking.
     gap: Mapped[Gap | None] = mapped_column(document(Gap))
@@ -111,6 +128,7 @@ class Job(Base):
     store: Mapped[StoreRow] = relationship()
     base: Mapped["Version | None"] = relationship(foreign_keys=[base_version_id], post_update=True)
     attempts: Mapped[list["Attempt"]] = relationship(order_by="Attempt.number", back_populates="job")
+    readings: Mapped[list["Reading"]] = relationship()
 
     @property
     def is_active(self) -> bool:
@@ -145,15 +163,25 @@ class Job(Base):
         return locations.join(self.store.url, "jobs", f"{self.id}-{self.uid}")
 
 
+class Reading(Base):
+    """Finds the jobs that read a dataset."""
+
+    __tablename__ = "readings"
+    dataset: Mapped[str] = mapped_column(primary_key=True)
+    job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
+
+
 class Attempt(Base):
     __tablename__ = "attempts"
     job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
     number: Mapped[int] = mapped_column(primary_key=True)
     started: Mapped[datetime] = mapped_column(default=now)
-    ended: Mapped[datetime | None]
+    ended: Mapped[datetime | None] = mapped_column(index=True)
     failure: Mapped[Failure | None] = mapped_column(document(Failure))
     #: How many of its manifests have been read. Frozen when it ends.
     manifests: Mapped[int] = mapped_column(default=0)
+    #: How many of its batches of events have been read.
+    events: Mapped[int] = mapped_column(server_default="0")
     #: The checkpoints that it was told of, until it has loaded them.
     reads: Mapped[list[int]] = mapped_column(JSON, server_default="[]")
     layout: Mapped[Layout] = mapped_column(document(Layout))

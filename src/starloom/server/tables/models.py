@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from sqlalchemy import JSON, BigInteger, ForeignKey, String, UniqueConstraint
+from sqlalchemy import JSON, BigInteger, ForeignKey, Index, String, UniqueConstraint, text
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from starloom.server.tables.base import Base, document, now
@@ -12,6 +12,8 @@ from starloom.spec import locations
 from starloom.spec.gate import Metrics
 from starloom.spec.lineage import LinkKind
 from starloom.spec.stream import Offsets
+
+_SERVABLE = text("published IS NOT NULL AND checkpoint_id IS NOT NULL")
 
 
 class CheckpointRow(Base):
@@ -42,7 +44,14 @@ class CheckpointRow(Base):
 
 class Version(Base):
     __tablename__ = "versions"
-    __table_args__ = (UniqueConstraint("space", "name", "number"),)
+    __table_args__ = (
+        UniqueConstraint("space", "name", "number"),
+        Index("ix_versions_by_space", "space", "id"),
+        Index("ix_versions_by_number", "space", "number", "name"),
+        Index(
+            "ix_versions_servable", "space", "name", "as_of", "number", sqlite_where=_SERVABLE, postgresql_where=_SERVABLE
+        ),
+    )
     id: Mapped[int] = mapped_column(primary_key=True)
     job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id"), index=True)
     space: Mapped[str] = mapped_column(ForeignKey("spaces.name"))
@@ -78,6 +87,10 @@ class Link(Base):
     """The one current entry of a model's lineage that ends at a moment."""
 
     __tablename__ = "links"
+    __table_args__ = (
+        Index("ix_links_by_kind", "space", "name", "kind", "end"),
+        Index("ix_links_by_staleness", "space", "name", "stale", "end"),
+    )
     space: Mapped[str] = mapped_column(ForeignKey("spaces.name"), primary_key=True)
     name: Mapped[str] = mapped_column(primary_key=True)
     end: Mapped[datetime] = mapped_column(primary_key=True)
