@@ -52,6 +52,12 @@ STATUSES = {
     "GET /jobs": (404, 200, 404, 200),
     "GET /jobs/{job_id}": (404, 200, 404, 200),
     "GET /jobs/{job_id}/log": (404, 403, 404, 403),
+    "GET /jobs/{job_id}/log/tail": (404, 403, 404, 403),
+    "GET /jobs/{job_id}/scalars": (404, 200, 404, 200),
+    "GET /jobs/{job_id}/points": (404, 200, 404, 200),
+    "GET /jobs/{job_id}/exhibits": (404, 403, 404, 403),
+    "GET /jobs/{job_id}/table": (404, 403, 404, 403),
+    "GET /jobs/{job_id}/image": (404, 403, 404, 403),
     "GET /jobs/{job_id}/assignment": (404, 403, 404, 404),
     "POST /jobs/{job_id}/cancel": (404, 403, 404, 403),
     "POST /jobs/{job_id}/release": (404, 403, 404, 403),
@@ -59,6 +65,8 @@ STATUSES = {
     "POST /jobs/{job_id}/adopt": (404, 403, 404, 403),
     "POST /snapshots": (404, 403, 404, 404),
     "GET /snapshots/{snapshot_id}": (404, 404, 404, 404),
+    "GET /models": (404, 200, 404, 200),
+    "GET /models/{name}": (404, 200, 404, 200),
     "GET /versions": (404, 200, 404, 200),
     "GET /versions/{reference}": (404, 200, 404, 200),
     "POST /versions/{reference}/publish": (404, 403, 404, 200),
@@ -74,6 +82,7 @@ STATUSES = {
     "GET /datasets/{name}/versions": (404, 404, 404, 404),
     "POST /datasets/{name}/versions": (409, 409, 409, 409),
     "GET /datasets/{reference}/files": (404, 404, 404, 404),
+    "GET /datasets/{reference}/columns": (404, 404, 404, 404),
     "POST /datasets/{name}/requests": (200, 200, 200, 200),
     "PUT /datasets/{name}/grants/{user}": (404, 404, 404, 404),
     "DELETE /datasets/{name}/grants/{user}": (404, 404, 404, 404),
@@ -93,6 +102,8 @@ STATUSES = {
     "GET /cluster": (403, 200, 200, 200),
     "PUT /store": (403, 403, 403, 403),
     "PUT /airflow": (403, 403, 403, 403),
+    "GET /metrics": (403, 200, 200, 200),
+    "GET /me": (200, 200, 200, 200),
     "GET /users": (200, 200, 200, 200),
     "PUT /users/{name}": (403, 403, 403, 403),
     "GET /users/{name}/tokens": (403, 403, 403, 403),
@@ -136,7 +147,7 @@ def walk(news, client, tmp_path, routes=STATUSES, *, exists=True):
             client.http.request(
                 method,
                 "/v1" + path.format(**names, token_id=news.owner.users.tokens("owner")[0].id),
-                params={"space": space, "dataset": dataset, "path": f"{PRIVATE}/part-0.parquet"},
+                params={"space": space, "dataset": dataset, "path": f"{PRIVATE}/part-0.parquet"} | ({"name": "train/loss"} if "jobs" in path else {}),
                 content=bodies.get(path, "{}"),
                 headers={"Content-Type": "application/json"},
             ),
@@ -144,7 +155,7 @@ def walk(news, client, tmp_path, routes=STATUSES, *, exists=True):
 
 
 def test_the_walk_knows_every_route(news):
-    paths = news.owner.http.get("/openapi.json").json()["paths"]
+    paths = news.owner.http.get("/v1/openapi.json").json()["paths"]
     assert {
         f"{method.upper()} {path.removeprefix('/v1')}" for path in paths for method in paths[path]
     } == set(STATUSES)
@@ -163,9 +174,10 @@ def test_every_route_gives_a_caller_only_their_due(news, tmp_path, who):
     )  # these echo the path, in the caller's own drive
     assert [route for route, answer in answers.items() if PRIVATE in answer.text] == []
     for route in ("GET /datasets", "GET /grants", "GET /audit", "GET /drive"):
-        assert answers[route].json() == []
-    assert [user["name"] for user in answers["GET /users"].json()] == [who]
-    assert ("news" in answers["GET /spaces"].text) == (who in ("viewer", "member"))
+        assert answers[route].json() == {"items": [], "next": None}
+    assert [user["name"] for user in answers["GET /users"].json()["items"]] == [who]
+    for route in ("GET /spaces", "GET /metrics"):
+        assert ("news" in answers[route].text) == (who in ("viewer", "member"))
     assert (
         news.owner.drive.files(),
         news.owner.spaces(),
@@ -190,7 +202,7 @@ def test_to_an_outsider_what_is_denied_looks_like_what_does_not_exist(news, tmp_
 
 
 def test_another_spaces_models_snapshots_and_job_keys_are_of_no_use(news, tmp_path):
-    assert (news.outsider.jobs(), news.outsider.versions()) == ([], [])
+    assert (news.outsider.jobs(everywhere=True), news.outsider.versions()) == ([], [])
     for work in (news.work, Export(model="clicks@1", destination=str(tmp_path))):
         with pytest.raises(NotFoundError, match=r"There is no (snapshot|model)"):
             news.outsider.start(work)
@@ -239,3 +251,23 @@ def test_an_administrator_enrols_a_user_from_the_command_line(client, monkeypatc
         "users": [{"name": "newcomer", "is_admin": False, "roles": {"maps": "viewer"}}]
     }
     assert 'no space "news"' in starloom("--space", "news", "models").stderr
+
+
+def test_only_an_administrators_token_acts_as_another_user_and_then_has_only_their_rights(news, client):
+    assert client.acting_as("viewer").users.me() == news.viewer.users.me()
+    with pytest.raises(ForbiddenError, match="viewer is a viewer"):
+        client.acting_as("viewer").cancel(news.job.id)
+    with pytest.raises(ForbiddenError, match="Only an administrator's token"):
+        news.member.acting_as("owner").health()
+    for name in ("nobody", "", "admin\r\nX: y"):
+        with pytest.raises(ForbiddenError, match="not a user of Starloom"):
+            client.acting_as(name).health()
+    client.users.add("zoë@example.org")
+    assert client.acting_as("zoë@example.org").health()["user"] == "zoë@example.org"
+
+
+def test_a_datasets_columns_and_readers_are_known(news):
+    columns = news.owner.datasets.columns("clicks")
+    assert (columns["user"], columns["tags"], len(columns)) == ("string", "list<int64>", 9)
+    assert [job.id for job in news.viewer.jobs(dataset="clicks")] == [news.job.id]
+    assert news.viewer.jobs(dataset="click") == []

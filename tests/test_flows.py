@@ -198,3 +198,31 @@ def test_a_command_or_function_that_cannot_reach_the_workers_is_refused_when_par
             HorovodJobOperator(task_id="a", command="python {{ params.script }}")
         with pytest.raises(SpecError, match='Did you mean "workers"'):
             HorovodJobOperator(task_id="b", command="true", workers={"worker": 2})
+
+
+def test_a_trigger_form_changes_one_runs_spec_and_leaves_the_dags_own_params_alone():
+    from airflow.sdk.exceptions import ParamValidationError
+
+    from starloom.operators import forms
+
+    dag = flow(spec_for("train", resources={"workers": 4, "min_workers": 3}), params={"epochs": "mine"})
+    train = dag.get_task("train")
+    given = {**dag.params.validate(), "learning_rate": 0.5, "workers": 2}
+    spec = forms.applied(train.spec, forms.answers({"params": given}, train.form))
+    assert (spec.training.learning_rate, spec.training.epochs, spec.resources.min_workers) == (0.5, 1, 2)
+    assert forms.applied(train.spec, {"epochs": 1}) == train.spec
+    for name, wrong in {"workers": 0, "priority": "urgent", "learning_rate": "fast", "publish": "no"}.items():
+        with pytest.raises(ParamValidationError):
+            dag.params[name] = wrong
+
+
+def test_every_flow_has_a_form_a_description_and_links():
+    from starloom.operators.flows import streaming_prediction, streaming_training
+
+    streams = streaming_training("s", spec=spec_for(None, stream={"topic": "t"})), streaming_prediction("p", model="m", requests="a", scores="b")
+    for dag in (flow(), online(), *streams):
+        [task] = [task for task in dag.tasks if task.task_id in ("train", "predict")]
+        assert task.form
+        assert all("type" in dag.params.get_param(name).schema for name in task.form)
+        assert dag.description in dag.doc_md
+        assert task.extra_links == ["Starloom job", "Starloom model"]

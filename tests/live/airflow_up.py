@@ -16,7 +16,7 @@ from tests.support.processes import eventually, free_port
 
 
 class Up:
-    def __init__(self, home, dags, environment):
+    def __init__(self, home, dags, environment, logins=()):
         self.home = home
         command = [
             sys.executable,
@@ -28,6 +28,7 @@ class Up:
             str(free_port()),
             "--dags",
             dags,
+            *(f"--login={name}" for name in logins),
         ]
         self.process = subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE)
         self.login = json.loads(self.process.stdout.readline())

@@ -10,6 +10,7 @@ from starloom.server.databases import StandbyError
 from starloom.server.tables import Space, StoreRow
 from tests.support.processes import eventually
 from tests.support.world import World
+from tests.test_api import *  # noqa: F403
 from tests.test_controller import *  # noqa: F403
 from tests.test_lineage import *  # noqa: F403
 from tests.testbed.postgres import Postgres
