@@ -30,7 +30,14 @@ PAGES = [
     *("models", "models/hourly?space=default", "cluster", "datasets", "datasets/set-0"),
 ]
 LISTS = [
-    *("jobs", _RARE, "jobs?everywhere=true&active=true", "jobs?dataset=set-0", "jobs?dag_id=hourly", "jobs?model=hourly"),
+    *(
+        "jobs",
+        _RARE,
+        "jobs?everywhere=true&active=true",
+        "jobs?dataset=set-0",
+        "jobs?dag_id=hourly",
+        "jobs?model=hourly",
+    ),
     *(f"{_JOB}/scalars", f"{_JOB}/points?name=train/loss", f"{_JOB}/log/tail"),
     *("models", "versions", "versions?name=hourly", "models/hourly/lineage"),
     *("datasets", "datasets/set-0/versions", "grants", "audit", "cluster", "metrics"),

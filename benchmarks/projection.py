@@ -42,8 +42,10 @@ def check_and_project(measured: dict[tuple[int, int], Timings]) -> dict[str, flo
     rows = np.array([row for team in fitted for row in relative(team)])
     prices = np.linalg.lstsq(rows, np.ones(len(rows)))[0]
     errors = abs(np.array(relative(held_out)) @ prices - 1)
+    is_large = np.resize(np.array(measured[held_out].sizes) >= 10**7, len(errors))
     print(f"Fitted prices: {prices}")
     print(f"Errors on {held_out}: median {np.median(errors):.0%}, worst {errors.max():.0%}")
+    print(f"From 10 MB on: median {np.median(errors[is_large]):.0%}, worst {errors[is_large].max():.0%}")
     print("Projected share of one GPU's speed, with no overlap:", *MODELLED)
     for gpus in (8, 64, 256, 1024):
         seconds = (amounts(name, gpus // 8, 8, GRADIENT_BYTES) @ GPU_PRICES for name in MODELLED)

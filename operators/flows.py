@@ -60,8 +60,8 @@ def batch_online(dag_id: str, *, spec: SpecSource, samples: Locations, **argumen
     loaded = load_spec(spec, Path(dag_file).parent)
     about = f"Goes on training {loaded.spec.name} on each interval's samples, in order."
     with _dag(dag_id, dag_file, about, {"catchup": True} | arguments) as dag:
-        form = _ask(dag, forms.for_training(loaded.spec))
-        TrainIntervalOperator(task_id="train", spec=loaded, samples=samples, **own | {"form": form})
+        own["form"] = _ask(dag, forms.for_training(loaded.spec))
+        TrainIntervalOperator(task_id="train", spec=loaded, samples=samples, **own)
     return dag
 
 
@@ -74,7 +74,8 @@ def streaming_training(dag_id: str, *, spec: SpecSource, **arguments: Any) -> DA
     loaded = load_spec(spec, Path(dag_file).parent)
     about = f"Keeps a job training {loaded.spec.name} on a Kafka topic. Pausing the DAG stops it."
     with _dag(dag_id, dag_file, about, _WATCHING | arguments) as dag:
-        TrainStreamOperator(task_id="train", spec=loaded, **own | {"form": _ask(dag, forms.for_streams())})
+        own["form"] = _ask(dag, forms.for_streams())
+        TrainStreamOperator(task_id="train", spec=loaded, **own)
     return dag
 
 
@@ -215,7 +216,8 @@ def _ask(dag: DAG, fields: dict[str, Param]) -> list[str]:
 
 def _dag(dag_id: str, dag_file: str, about: str, arguments: dict[str, Any]) -> DAG:
     guide = f"{about}\n\nA task's **Starloom** tab shows why its job waits, its charts and its log."
-    dag = DAG(dag_id, **{"description": about, "doc_md": guide} | arguments)
+    arguments = {"description": about, "doc_md": guide} | arguments
+    dag = DAG(dag_id, **arguments)
     # Airflow 3 gives a plain cron or timedelta schedule an empty data interval.
     schedule = arguments.get("schedule")
     if isinstance(schedule, timedelta):

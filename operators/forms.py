@@ -26,7 +26,9 @@ _OF_SPECS: dict[str, tuple[str, str, dict[str, Any]]] = {
 def for_training(spec: Spec | SupervisedSpec) -> dict[str, Param]:
     """They start out empty, so that a run which is cleared follows the spec as it is by then."""
     return {
-        name: Param(None, f"If empty, the spec's: {getattr(getattr(spec, section), name)}.", title=title, **schema)
+        name: Param(
+            None, f"If empty, the spec's: {getattr(getattr(spec, section), name)}.", title=title, **schema
+        )
         for name, (section, title, schema) in _OF_SPECS.items()
     }
 
@@ -38,8 +40,19 @@ def for_publishing() -> dict[str, Param]:
 
 def for_streams() -> dict[str, Param]:
     return {
-        "restart": Param(False, "Have the job save its place and stop, and start a new one.", title="Restart", type="boolean"),
-        "max_lag": Param(None, "Fail this run if more records are waiting. If empty, the DAG's own limit holds.", title="Most records waiting", type=["integer", "null"], minimum=0),
+        "restart": Param(
+            False,
+            "Have the job save its place and stop, and start a new one.",
+            title="Restart",
+            type="boolean",
+        ),
+        "max_lag": Param(
+            None,
+            "Fail this run if more records are waiting. If empty, the DAG's own limit holds.",
+            title="Most records waiting",
+            type=["integer", "null"],
+            minimum=0,
+        ),
     }
 
 

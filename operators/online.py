@@ -164,9 +164,7 @@ class TrainIntervalOperator(JobOperator):
                 raise DataError(f"{error} {self._way_out(interval)}") from None
             validation = client.pin(held_out, access) if held_out else None
             spec = forms.applied(self.spec, forms.answers(context, self.form))
-        return self.run(
-            Train(spec=spec, samples=samples, validation=validation, interval=interval), context
-        )
+        return self.run(Train(spec=spec, samples=samples, validation=validation, interval=interval), context)
 
     def _interval(self, context: Context) -> Interval:
         start, end = intervals.interval_of(context)

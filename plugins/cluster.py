@@ -24,7 +24,9 @@ def show_cluster(client: Visitor) -> Response:
         for standing, amount in amounts.items():
             totals[node.kind][standing] += amount
     queue = client.jobs(everywhere=True, state="queued", limit=ROWS)
-    return page("cluster", me=client.users.me(), switches=switches, totals=totals, usage=cluster.usage, queue=queue)
+    return page(
+        "cluster", me=client.users.me(), switches=switches, totals=totals, usage=cluster.usage, queue=queue
+    )
 
 
 def _amounts(node: NodeView) -> dict[str, float]:

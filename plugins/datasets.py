@@ -48,7 +48,9 @@ def show_dataset(client: Visitor, name: str, version: str = "", cursor: str | No
 
 
 @router.post("/{name}/approve")
-def approve(client: Visitor, name: str, user: Text, days: Annotated[int, Form(ge=0, le=36500)] = 0) -> dict[str, str]:
+def approve(
+    client: Visitor, name: str, user: Text, days: Annotated[int, Form(ge=0, le=36500)] = 0
+) -> dict[str, str]:
     client.datasets.approve(name, user, datetime.now(UTC) + timedelta(days=days) if days else None)
     return {"message": f'{user} may read "{name}" {f"for {days} days" if days else "until you revoke that"}.'}
 

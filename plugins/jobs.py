@@ -61,19 +61,40 @@ def list_jobs(client: Visitor, filters: Filters, cursor: str | None = None) -> R
 
 @router.get("/jobs.csv")
 def export_jobs(client: Visitor, filters: Filters) -> Response:
-    plain = ["id", "space", "user", "kind", "subject", "model", "state", "workers", "priority", "created", "ended"]
+    plain = [
+        "id",
+        "space",
+        "user",
+        "kind",
+        "subject",
+        "model",
+        "state",
+        "workers",
+        "priority",
+        "created",
+        "ended",
+    ]
     rows = (
-        [*(getattr(job, name) for name in plain), len(job.attempts), str(job.owner), job.failure.message if job.failure else job.reason]
+        [
+            *(getattr(job, name) for name in plain),
+            len(job.attempts),
+            str(job.owner),
+            job.failure.message if job.failure else job.reason,
+        ]
         for job in every(filters.reader(client))
     )
     return spreadsheet("jobs", [*plain, "attempts", "owner", "reason"], rows)
 
 
 @router.get("/task")
-def show_task(client: Visitor, dag_id: str, run_id: str, task_id: str, map_index: str = "", rank: Rank = None) -> Response:
+def show_task(
+    client: Visitor, dag_id: str, run_id: str, task_id: str, map_index: str = "", rank: Rank = None
+) -> Response:
     """Airflow leaves its placeholder as the index of a task that is not mapped."""
     find = partial(client.jobs, everywhere=True, airflow=airflow_url(), dag_id=dag_id, task_id=task_id)
-    found: list[JobView] = find(run_id=run_id, map_index=int(map_index) if map_index.isdecimal() else -1, limit=10)
+    found: list[JobView] = find(
+        run_id=run_id, map_index=int(map_index) if map_index.isdecimal() else -1, limit=10
+    )
     # A stream's job outlives each run.
     found = found or [job for job in find(limit=1) if job.kind in _STREAMS]
     if not found:
@@ -89,7 +110,9 @@ def show_job(client: Visitor, job_id: int, rank: Rank = None) -> Response:
 @router.post("/jobs/{job_id}/cancel")
 def cancel_job(client: Visitor, job_id: int) -> dict[str, str]:
     job = client.cancel(job_id)
-    return {"message": f"Job {job.id} is stopping." if job.is_active else f"Job {job.id} has ended: {job.state}."}
+    return {
+        "message": f"Job {job.id} is stopping." if job.is_active else f"Job {job.id} has ended: {job.state}."
+    }
 
 
 @router.get("/jobs/{job_id}/log.txt")
@@ -158,4 +181,6 @@ def _timeline(job: JobView) -> list[_Stretch]:
 def _ending_of(attempt: AttemptView) -> str:
     if attempt.failure is None:
         return "succeeded" if attempt.ended else "running"
-    return {"stopped": "stopped", "preempted": "preempted", "node": "preempted"}.get(attempt.failure.cause, "failed")
+    return {"stopped": "stopped", "preempted": "preempted", "node": "preempted"}.get(
+        attempt.failure.cause, "failed"
+    )

@@ -44,7 +44,18 @@ def show_model(client: Visitor, name: str, space: str, cursor: str | None = None
 
 @router.get("/{name}/versions.csv")
 def export_versions(client: Visitor, name: str, space: str) -> Response:
-    plain = ["model", "status", "lineage", "parent", "job", "samples", "created", "data_start", "data_end", "refusal"]
+    plain = [
+        "model",
+        "status",
+        "lineage",
+        "parent",
+        "job",
+        "samples",
+        "created",
+        "data_start",
+        "data_end",
+        "refusal",
+    ]
     rows = [
         ([getattr(version, field) for field in plain], version.metrics)
         for version in every(partial(client.within(space).versions, name))
@@ -59,9 +70,19 @@ def compare(client: Visitor, name: str, space: str, version: Annotated[list[str]
         raise SpecError(f"Tick up to {_MOST_COMPARED} versions to see them side by side.")
     versions = sorted(map(client.within(space).version, version), key=lambda each: each.created)
     specs = _rows([dict(_flat(each.spec.model_dump(mode="json"))) for each in versions])
-    settings = {key: values for key, values in specs.items() if len(versions) == 1 or len(set(map(repr, values))) > 1}
+    settings = {
+        key: values for key, values in specs.items() if len(versions) == 1 or len(set(map(repr, values))) > 1
+    }
     metrics = _rows([each.metrics for each in versions])
-    return page("compare", me=client.users.me(), name=name, space=space, versions=versions, metrics=metrics, settings=settings)
+    return page(
+        "compare",
+        me=client.users.me(),
+        name=name,
+        space=space,
+        versions=versions,
+        metrics=metrics,
+        settings=settings,
+    )
 
 
 @router.post("/{name}/promote")
@@ -86,11 +107,20 @@ def _now_serving(version: VersionView) -> dict[str, str]:
 
 def _courses(versions: Sequence[VersionView]) -> Iterator[ScalarView]:
     """Each metric, over the time at which the versions' data ends."""
-    ends = sorted(((v.data_end or v.created, v.metrics) for v in versions if v.lineage != "replaced"), key=lambda pair: pair[0])
-    for name in sorted({name for _, metrics in ends for name in metrics}, key=lambda name: ("/" in name, name)):
-        steps, values = zip(*((int(end.timestamp()), some[name]) for end, some in ends if name in some), strict=True)
+    ends = sorted(
+        ((v.data_end or v.created, v.metrics) for v in versions if v.lineage != "replaced"),
+        key=lambda pair: pair[0],
+    )
+    for name in sorted(
+        {name for _, metrics in ends for name in metrics}, key=lambda name: ("/" in name, name)
+    ):
+        steps, values = zip(
+            *((int(end.timestamp()), some[name]) for end, some in ends if name in some), strict=True
+        )
         runs = dict.fromkeys(("means", "lows", "highs"), values)
-        yield ScalarView(name=name, count=len(steps), latest=values[-1], attempts=[1] * len(steps), steps=steps, **runs)
+        yield ScalarView(
+            name=name, count=len(steps), latest=values[-1], attempts=[1] * len(steps), steps=steps, **runs
+        )
 
 
 def _rows(columns: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:

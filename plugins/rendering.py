@@ -53,7 +53,9 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(url=links.page_path, framed=links.framed, task_path=_task_path, includes=includes, span=_span)
+_templates.globals.update(
+    url=links.page_path, framed=links.framed, task_path=_task_path, includes=includes, span=_span
+)
 _templates.filters.update(
     figure=figure,
     ago=humanize.naturaltime,

@@ -11,7 +11,7 @@ from starloom.client import Client, local_server
 from starloom.errors import ForbiddenError, UnavailableError
 from starloom.operators.hook import StarloomHook
 
-#: A form on another site cannot send a header, and a script there would need a permission that is never given.
+#: A form on another site cannot send a header, and a script there needs a permission to.
 OWN_HEADER = "Starloom-Page"
 
 

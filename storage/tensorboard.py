@@ -12,7 +12,9 @@ def encode(scalars: Mapping[str, Sequence[Point]]) -> bytes:
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.record_writer import RecordWriter
 
-    in_order = sorted(((point, name) for name in scalars for point in scalars[name]), key=lambda pair: pair[0].at)
+    in_order = sorted(
+        ((point, name) for name in scalars for point in scalars[name]), key=lambda pair: pair[0].at
+    )
     with tempfile.TemporaryDirectory() as scratch:
         writer = RecordWriter(path := f"{scratch}/events")
         # Without this, TensorBoard takes any step that goes back for a restart, and hides points.

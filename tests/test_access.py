@@ -147,7 +147,8 @@ def walk(news, client, tmp_path, routes=STATUSES, *, exists=True):
             client.http.request(
                 method,
                 "/v1" + path.format(**names, token_id=news.owner.users.tokens("owner")[0].id),
-                params={"space": space, "dataset": dataset, "path": f"{PRIVATE}/part-0.parquet"} | ({"name": "train/loss"} if "jobs" in path else {}),
+                params={"space": space, "dataset": dataset, "path": f"{PRIVATE}/part-0.parquet"}
+                | ({"name": "train/loss"} if "jobs" in path else {}),
                 content=bodies.get(path, "{}"),
                 headers={"Content-Type": "application/json"},
             ),

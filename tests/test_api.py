@@ -1,4 +1,4 @@
-"""What a program that embeds Starloom relies on: pages, keys, errors, metrics and a client for every route."""
+"""What other programs rely on: pages, keys, errors, metrics and a client for every route."""
 
 import io
 from contextlib import suppress
@@ -65,14 +65,22 @@ def test_a_job_that_arrives_between_two_pages_moves_none_from_one_to_the_other(w
 
 
 def test_jobs_are_found_by_their_state_model_and_task_even_after_the_task_lets_go(world, api):
-    done, first, second = world.submit("a", name="other"), world.submit("b", task()), world.submit("c", task(run="s"))
+    done, first, second = (
+        world.submit("a", name="other"),
+        world.submit("b", task()),
+        world.submit("c", task(run="s")),
+    )
     world.succeed(done)
     api.adopt(first)
 
     def found(**filters):
         return [job.id for job in api.jobs(**filters)]
 
-    assert (found(state="succeeded"), found(model="other"), found(active=True)) == ([done], [done], [second, first])
+    assert (found(state="succeeded"), found(model="other"), found(active=True)) == (
+        [done],
+        [done],
+        [second, first],
+    )
     assert found(airflow="http://a", dag_id="d", task_id="t", run_id="r", map_index=-1) == [first]
     assert found(dag_id="d", model="other") == found(kind="export") == found(user="nobody") == []
     with pytest.raises(SpecError, match='Did you mean "state"'):
@@ -90,14 +98,18 @@ def test_a_key_gives_the_same_job_again_and_is_refused_for_other_work(world, api
 
 
 def test_every_error_has_one_shape(world, address, monkeypatch):
-    http = httpx.Client(base_url=f"{address}/v1", headers={"Authorization": f"Bearer {TOKEN}"}, trust_env=False)
+    http = httpx.Client(
+        base_url=f"{address}/v1", headers={"Authorization": f"Bearer {TOKEN}"}, trust_env=False
+    )
     answers = [
         http.get("/jobs", headers={"Authorization": ""}),
         http.get("/nothing"),
         http.patch("/jobs"),
         http.get("/jobs/x"),
         http.post("/jobs", content=b"{", headers={"Content-Type": "application/json"}),
-        http.post("/datasets/a/requests", content=b'{"\\ud800": 1}', headers={"Content-Type": "application/json"}),
+        http.post(
+            "/datasets/a/requests", content=b'{"\\ud800": 1}', headers={"Content-Type": "application/json"}
+        ),
     ]
     monkeypatch.setattr(world.scheduler, "cluster", lambda *_: 1 / 0)
     answers.append(http.get("/cluster"))
@@ -123,19 +135,36 @@ def test_metrics_show_the_queue_and_the_quotas(world, api):
 def test_the_client_calls_every_route(world, api, address, tmp_path_factory):
     (folder := tmp_path_factory.mktemp("files")).joinpath("a.txt").write_text("a,b\n1,2\n")
     lineage.train(world, 0)
-    hour, data, users, shown = Interval(start=lineage.at(1), end=lineage.at(2), origin=lineage.at(0)), api.datasets, api.users, api.outputs
+    hour, data, users, shown = (
+        Interval(start=lineage.at(1), end=lineage.at(2), origin=lineage.at(0)),
+        api.datasets,
+        api.users,
+        api.outputs,
+    )
     nowhere = AirflowLogin(url=f"http://127.0.0.1:{free_port()}", username="a", password="b")
     calls = [
-        *[(call,) for call in (api.health, api.jobs, api.models, api.versions, api.spaces, api.cluster, api.metrics)],
+        *[
+            (call,)
+            for call in (api.health, api.jobs, api.models, api.versions, api.spaces, api.cluster, api.metrics)
+        ],
         *[(call,) for call in (data.latest, data.grants, data.audit, users.me, users.all)],
-        *[(call, 1) for call in (api.job, api.log, api.cancel, api.claim, api.adopt, api.release, api.assignment)],
+        *[
+            (call, 1)
+            for call in (api.job, api.log, api.cancel, api.claim, api.adopt, api.release, api.assignment)
+        ],
         *[(call, 1) for call in (shown.scalars, shown.exhibits, shown.last_lines)],
         *[(call, 1, "name") for call in (shown.points, shown.table, shown.image)],
         *[(call, "clicks") for call in (api.model, api.publish, api.release_of, api.unpin, api.roll_back)],
-        *[(call, "clicks") for call in (api.lineages.links, api.lineages.rebuild, api.create_space, users.add)],
+        *[
+            (call, "clicks")
+            for call in (api.lineages.links, api.lineages.rebuild, api.create_space, users.add)
+        ],
         *[(call, "clicks") for call in (data.versions, data.contents, data.columns, data.request)],
         *[(call, "admin") for call in (users.tokens, users.issue_token)],
-        *[(call, "clicks", "admin") for call in (data.approve, data.revoke, api.remove_member, users.revoke_token)],
+        *[
+            (call, "clicks", "admin")
+            for call in (data.approve, data.revoke, api.remove_member, users.revoke_token)
+        ],
         *[(call, str(folder / "store"), Access()) for call in (api.set_store, api.drive.set_store)],
         (api.drive.put, str(folder / "a.txt")),
         (api.drive.get, "a.txt", str(folder / "back")),
@@ -153,9 +182,13 @@ def test_the_client_calls_every_route(world, api, address, tmp_path_factory):
     for call, *arguments in calls:
         with suppress(StarloomError):
             call(*arguments)
-    paths = httpx.get(f"{address}/v1/openapi.json", headers={"Authorization": f"Bearer {TOKEN}"}, trust_env=False).json()["paths"]
-    called = {(s.labels["method"].lower(), s.labels["route"]) for s in samples_of(api) if s.labels.get("route")}
-    assert called == {(method, path) for path in paths for method in paths[path]}
+    paths = httpx.get(
+        f"{address}/v1/openapi.json", headers={"Authorization": f"Bearer {TOKEN}"}, trust_env=False
+    ).json()["paths"]
+    called = {
+        (s.labels["method"].lower(), s.labels["route"]) for s in samples_of(api) if s.labels.get("route")
+    }
+    assert called - {("get", "/v1/openapi.json")} == {(method, path) for path in paths for method in paths[path]}
     assert data.columns("clicks") == {"a": "int64", "b": "int64"}
 
 
@@ -167,7 +200,10 @@ def test_events_reach_the_catalog_once_and_a_damaged_batch_holds_up_no_other(wor
         FolderStore(0).write(locations.join(folder, events_path(1, number)), io.BytesIO(content.encode()))
     world.job(job)
     world.succeed(job)
-    assert [(p.step, p.value) for p in in_pages(partial(api.outputs.points, job, "loss"), 1)] == [(1, 0.5), (3, 1.5)]
+    assert [(p.step, p.value) for p in in_pages(partial(api.outputs.points, job, "loss"), 1)] == [
+        (1, 0.5),
+        (3, 1.5),
+    ]
     assert list(FolderStore(0).list(f"{folder}/events")) == []
 
 

@@ -27,7 +27,10 @@ from tests.test_commands import write
 @settings(max_examples=15)
 @given(st.lists(st.integers(1, 1500), min_size=1, max_size=12), st.integers(0, 99))
 def test_a_summary_keeps_every_spike_and_the_mean_however_the_points_arrive(tmp_path_factory, sizes, seed):
-    world, values = World(tmp_path_factory.mktemp("world")), np.random.default_rng(seed).standard_cauchy(sum(sizes))
+    world, values = (
+        World(tmp_path_factory.mktemp("world")),
+        np.random.default_rng(seed).standard_cauchy(sum(sizes)),
+    )
     job, points = world.submit("a"), [Point(step, 0.0, value) for step, value in enumerate(values.tolist())]
     with world.catalog.transaction() as session:
         for stop, size in zip(np.cumsum(sizes), sizes, strict=True):
@@ -40,11 +43,18 @@ def test_a_summary_keeps_every_spike_and_the_mean_however_the_points_arrive(tmp_
     assert view.means == pytest.approx([run.mean() for run in runs])
 
 
-@given(st.lists(st.tuples(st.integers(0, 2**53), st.none() | st.floats(allow_nan=False, allow_infinity=False)), min_size=1))
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 2**53), st.none() | st.floats(allow_nan=False, allow_infinity=False)),
+        min_size=1,
+    )
+)
 def test_any_values_are_drawn_inside_the_plot_with_a_few_ticks(points):
     steps, values = zip(*points, strict=True)
     runs = dict.fromkeys(("means", "lows", "highs"), values)
-    [chart] = charts_of([ScalarView(name="train/x", count=999, latest=0, attempts=[1] * len(steps), steps=steps, **runs)])
+    [chart] = charts_of(
+        [ScalarView(name="train/x", count=999, latest=0, attempts=[1] * len(steps), steps=steps, **runs)]
+    )
     heights = [float(y) for y in re.findall(r",([^ MZ]+)", chart.lines[0].means)]
     assert len(heights) == sum(value is not None for value in values)
     assert all(TOP <= y <= BOTTOM for y in heights)
@@ -72,7 +82,9 @@ def test_a_journal_rides_out_its_store_and_thins_a_flood(tmp_path):
     for step in range(1, 50_001):
         journal.note(step, {"x": step})
     journal.close()
-    first, *later = (Events.model_validate_json(p.read_bytes()).scalars["x"] for p in sorted(tmp_path.glob("events/*")))
+    first, *later = (
+        Events.model_validate_json(p.read_bytes()).scalars["x"] for p in sorted(tmp_path.glob("events/*"))
+    )
     assert ([point.value for point in first], later[-1][-1].step) == ([None], 50_000)
     assert all(len(points) <= MAX_POINTS for points in later)
 
@@ -98,7 +110,8 @@ def test_a_commands_results_reach_the_server_and_tensorboard_across_a_preemption
         if job.restored():
             job.report(loss=float("nan"))
             job.report(70, loss=3, step=5)
-            job.table("worst \\0 cases", [{"id": numpy.int64(7), "why": "=1"}, {"score": float("inf"), "why": None}])
+            rows = [{"id": numpy.int64(7), "why": "=1"}, {"score": float("inf"), "why": None}]
+            job.table("worst \\0 cases", rows)
             noise = numpy.random.default_rng(job.rank).integers(256, size=(400, 400, 3), dtype="uint8")
             job.image("noise", PIL.Image.fromarray(noise))
             sys.exit()
@@ -134,7 +147,9 @@ def test_a_commands_results_reach_the_server_and_tensorboard_across_a_preemption
 
 def test_a_feed_job_charts_its_loss_auc_and_speed(client, tmp_path):
     samples = write_parts(tmp_path / "train", clicks(3000))
-    job = client.wait(client.train(spec_for(samples, samples, model={"kind": "lr"}, training={"epochs": 3})).id)
+    job = client.wait(
+        client.train(spec_for(samples, samples, model={"kind": "lr"}, training={"epochs": 3})).id
+    )
     charted = {scalar.name: scalar for scalar in client.outputs.scalars(job.id)}
     assert charted["validation/auc"].steps == [47, 94, 141]
     assert charted["validation/auc"].latest == job.result.metrics["auc"]

@@ -219,7 +219,10 @@ def test_a_trigger_form_changes_one_runs_spec_and_leaves_the_dags_own_params_alo
 def test_every_flow_has_a_form_a_description_and_links():
     from starloom.operators.flows import streaming_prediction, streaming_training
 
-    streams = streaming_training("s", spec=spec_for(None, stream={"topic": "t"})), streaming_prediction("p", model="m", requests="a", scores="b")
+    streams = (
+        streaming_training("s", spec=spec_for(None, stream={"topic": "t"})),
+        streaming_prediction("p", model="m", requests="a", scores="b"),
+    )
     for dag in (flow(), online(), *streams):
         [task] = [task for task in dag.tasks if task.task_id in ("train", "predict")]
         assert task.form

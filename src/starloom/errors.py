@@ -55,4 +55,6 @@ class UnavailableError(StarloomError):
 
 def status_of(error: StarloomError) -> int:
     """In HTTP."""
-    return {ForbiddenError: 403, NotFoundError: 404, ConflictError: 409, UnavailableError: 503}.get(type(error), 422)
+    return {ForbiddenError: 403, NotFoundError: 404, ConflictError: 409, UnavailableError: 503}.get(
+        type(error), 422
+    )

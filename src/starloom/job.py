@@ -75,7 +75,7 @@ def table(name: str, rows: Any) -> None:
 
 
 def image(name: str, picture: Any) -> None:
-    """Show a picture on the job's page: PNG or JPEG as bytes or a path, a Matplotlib figure or a PIL image."""
+    """Show one on the job's page: PNG or JPEG as bytes or a path, a Matplotlib figure or a PIL image."""
     if isinstance(picture, (str, os.PathLike)):
         picture = Path(picture).read_bytes()
     elif not isinstance(picture, bytes):

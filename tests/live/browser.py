@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
-expect.set_options(timeout=120_000)
+expect.set_options(timeout=40_000)
 
 
 @contextmanager
@@ -18,14 +18,20 @@ def chromium():
 
 class Person:
     def __init__(self, browser, up, name, **options):
-        self.root, self.context = up.login["airflow"], browser.new_context(viewport={"width": 1440, "height": 900}, **options)
-        self.context.set_default_timeout(120_000)
+        self.root, self.context = (
+            up.login["airflow"],
+            browser.new_context(viewport={"width": 1440, "height": 900}, **options),
+        )
+        self.context.set_default_timeout(40_000)
         self.page = page = self.context.new_page()
         #: Of Starloom's pages: requests to other hosts, and whatever the browser refused or failed to run.
         self.faults = []
         self.context.route(lambda url: not url.startswith(self.root), self._refuse)
         page.on("console", self._note)
-        page.on("pageerror", lambda error: "/starloom/" in (error.stack or "") and self.faults.append(error.message))
+        page.on(
+            "pageerror",
+            lambda error: "/starloom/" in (error.stack or "") and self.faults.append(error.message),
+        )
         page.goto(self.root)
         page.locator("[name=username]").fill(name)
         page.locator("[name=password]").fill(up.login["logins"].get(name, up.login["password"]))

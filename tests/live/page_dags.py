@@ -3,4 +3,6 @@
 from starloom.operators.flows import batch_offline
 
 spec = {"name": "watched", "data": {"label": "click"}, "features": {"categorical": ["user", "item"]}}
-dag = batch_offline("watched", spec=spec | {"resources": {"threads": 1}}, samples="clicks", validation="clicks")
+dag = batch_offline(
+    "watched", spec=spec | {"resources": {"threads": 1}}, samples="clicks", validation="clicks"
+)

@@ -30,23 +30,40 @@ def test_no_request_is_a_server_error_and_every_answer_is_as_described(world, tm
         scalars.append(session, 1, 1, {"clicks": [Point(1, 1.0, None)]})
     folder, chance, statuses = tmp_path_factory.mktemp("stores"), random.Random(0), Counter()
     (folder / "a.bin").write_text("a")
-    places = {"/v1/airflow": f"http://127.0.0.1:{free_port()}", "/v1/store": f"{folder}/a", "/v1/drive/store": f"{folder}/b"}
+    places = {
+        "/v1/airflow": f"http://127.0.0.1:{free_port()}",
+        "/v1/store": f"{folder}/a",
+        "/v1/drive/store": f"{folder}/b",
+    }
     with served(world) as url:
         client = Client(url, TOKEN)
         client.users.add("clicks")
         client.create_space("clicks")
         client.datasets.upload("clicks", [str(folder / "a.bin")])
-        operations = [found.ok() for found in schemathesis.openapi.from_url(f"{url}/v1/openapi.json", headers=HEADERS).get_all_operations()]
+        operations = [
+            found.ok()
+            for found in schemathesis.openapi.from_url(
+                f"{url}/v1/openapi.json", headers=HEADERS
+            ).get_all_operations()
+        ]
         for operation in operations:
 
             @settings(max_examples=25, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
             @given(st.data())
             def call(data, operation=operation):
                 takes_nothing = not (operation.path_parameters or operation.query or operation.body)
-                case = data.draw(operation.as_strategy(generation_mode=schemathesis.GenerationMode.POSITIVE if takes_nothing else mode))
+                case = data.draw(
+                    operation.as_strategy(
+                        generation_mode=schemathesis.GenerationMode.POSITIVE if takes_nothing else mode
+                    )
+                )
                 if chance.random() < 0.8:
                     case.path_parameters.update({k: v for k, v in REAL.items() if k in case.path_parameters})
-                    case.query = {k: REAL.get(k, v) for k, v in (case.query or {}).items() if k not in ("space", "cursor")}
+                    case.query = {
+                        k: REAL.get(k, v)
+                        for k, v in (case.query or {}).items()
+                        if k not in ("space", "cursor")
+                    }
                 if operation.path in places and isinstance(case.body, dict):
                     case.body["url"] = places[operation.path]
                 checks = [not_a_server_error, status_code_conformance, response_schema_conformance]

@@ -53,21 +53,30 @@ def admin(log_in):
 def model(client, samples):
     """Two published versions."""
     for rate in (0.05, 0.1):
-        spec = spec_for(samples, samples, model={"kind": "lr"}, training={"learning_rate": rate, "batch_size": 4096})
+        spec = spec_for(
+            samples, samples, model={"kind": "lr"}, training={"learning_rate": rate, "batch_size": 4096}
+        )
         client.publish(client.wait(client.train(spec).id).model)
     return "clicks"
 
 
 def test_empty_pages_say_what_to_do_and_follow_airflows_theme(admin):
     admin.page.get_by_role("link", name="Starloom").click()
-    for name, words in {"Models": "No models", "Cluster": "No job of your", "Datasets": "None yet", "Jobs": "No jobs yet"}.items():
+    for name, words in {
+        "Models": "No models",
+        "Cluster": "No job of your",
+        "Datasets": "None yet",
+        "Jobs": "No jobs yet",
+    }.items():
         admin.frame.get_by_role("link", name=name, exact=True).click()
         expect(admin.frame.locator("main")).to_contain_text(words)
     colours = set()
     for theme in ("dark", "light"):
         admin.page.emulate_media(color_scheme=theme)
         expect(admin.page.locator("html")).to_have_class(re.compile(theme))
-        colours.add(theirs := admin.page.evaluate("getComputedStyle(document.documentElement).backgroundColor"))
+        colours.add(
+            theirs := admin.page.evaluate("getComputedStyle(document.documentElement).backgroundColor")
+        )
         expect(admin.frame.locator("body")).to_have_css("background-color", theirs)
     assert len(colours) == 2
 
@@ -91,12 +100,19 @@ def test_a_flow_is_triggered_by_its_form_watched_on_its_tasks_tab_and_cancelled(
     expect(admin.frame.locator("#log")).to_contain_text("[0] Epoch")
     expect(admin.frame.locator("#time")).to_contain_text("compute")
 
-    links = eventually(lambda: (found := up.call("GET", f"{run.path}/taskInstances/train/links")["extra_links"])["Starloom job"] and found)
+    links = eventually(
+        lambda: (
+            (found := up.call("GET", f"{run.path}/taskInstances/train/links")["extra_links"])["Starloom job"]
+            and found
+        )
+    )
     viewer = log_in("viewer")
     viewer.page.goto(viewer.root + links["Starloom job"])
     expect(viewer.frame.locator("h1")).to_have_text(f"Job {job.id}: watched")
     expect(viewer.frame.get_by_role("button", name="Cancel job")).to_have_count(0)
-    refused = [log_in(name).post(f"jobs/{job.id}/cancel").status for name in ("viewer", "outsider", "stranger")]
+    refused = [
+        log_in(name).post(f"jobs/{job.id}/cancel").status for name in ("viewer", "outsider", "stranger")
+    ]
     assert refused == [403, 404, 403]
     for headers in ({}, {"Starloom-Page": "1", "Sec-Fetch-Site": "same-site"}):
         assert admin.post(f"jobs/{job.id}/cancel", headers).status == 403
@@ -113,11 +129,16 @@ def test_a_flow_is_triggered_by_its_form_watched_on_its_tasks_tab_and_cancelled(
 def test_a_model_is_compared_rolled_back_and_promoted_but_not_by_a_viewer(client, admin, log_in, model):
     frame = admin.visit("models")
     frame.get_by_role("link", name=model, exact=True).click()
-    expect(admin.confirm(frame.get_by_role("button", name="Roll back"))).to_have_text("clicks@1 is served now.")
+    expect(admin.confirm(frame.get_by_role("button", name="Roll back"))).to_have_text(
+        "clicks@1 is served now."
+    )
     expect(frame.locator("#served")).to_contain_text("clicks@1 pinned")
     for name, status in {"viewer": 403, "outsider": 404, "stranger": 403}.items():
         for action in ("rollback", "promote", "unpin"):
-            assert log_in(name).post(f"models/clicks/{action}?space=default", version="clicks@2").status == status
+            assert (
+                log_in(name).post(f"models/clicks/{action}?space=default", version="clicks@2").status
+                == status
+            )
     assert client.version(model).model == "clicks@1"
     expect(admin.confirm(frame.get_by_role("button", name="Promote"))).to_have_text("clicks@2 is served now.")
     expect(frame.locator("#served")).to_contain_text("clicks@2 pinned")
@@ -126,7 +147,9 @@ def test_a_model_is_compared_rolled_back_and_promoted_but_not_by_a_viewer(client
     frame.get_by_role("button", name="Compare ticked").click()
     expect(frame.locator("tr", has_text="training.learning_rate").locator("td")).to_have_text(["0.05", "0.1"])
     expect(frame.locator("tr", has_text="training.epochs")).to_have_count(0)
-    expect(log_in("viewer").visit("models/clicks?space=default").get_by_role("button")).to_have_text(["Compare ticked"])
+    expect(log_in("viewer").visit("models/clicks?space=default").get_by_role("button")).to_have_text(
+        ["Compare ticked"]
+    )
 
 
 def test_a_request_for_a_dataset_is_approved_by_its_owner_alone(client, admin, log_in, samples):
@@ -138,14 +161,19 @@ def test_a_request_for_a_dataset_is_approved_by_its_owner_alone(client, admin, l
     frame.get_by_label("What for").fill(HOSTILE)
     frame.get_by_role("button", name="Ask its owner").click()
     expect(frame.locator("#said")).to_contain_text("its owner now sees your request")
-    assert [log_in(name).post("datasets/private/approve", user="viewer").status for name in ("viewer", "stranger")] == [404, 403]
+    assert [
+        log_in(name).post("datasets/private/approve", user="viewer").status for name in ("viewer", "stranger")
+    ] == [404, 403]
 
     expect(admin.visit("datasets").locator("#requests")).to_contain_text(HOSTILE)
     expect(admin.confirm(admin.frame.get_by_role("button", name="Approve"))).to_contain_text("for 30 days")
     frame.get_by_role("link", name="private@1").click()
     expect(frame.locator("#schema")).to_contain_text("list<int64>")
     expect(frame.locator("#versions")).to_contain_text(HOSTILE)
-    assert [(entry.user, entry.action) for entry in client.datasets.audit("private")[:2]] == [("admin", "approve"), ("viewer", "request")]
+    assert [(entry.user, entry.action) for entry in client.datasets.audit("private")[:2]] == [
+        ("admin", "approve"),
+        ("viewer", "request"),
+    ]
 
 
 def test_a_jobs_text_stays_text_in_its_page_and_its_exports(client, admin, tmp_path):
@@ -175,7 +203,11 @@ def test_a_jobs_text_stays_text_in_its_page_and_its_exports(client, admin, tmp_p
     assert rows == [["'=cmd()", HOSTILE, "n"], ["'@x", HOSTILE, "-2"]]
     [row] = csv.DictReader(io.StringIO(admin.get("jobs.csv?state=failed").text()))
     assert row["reason"] == job.failure.message
-    assert admin.get(frame.locator("#charts a").get_attribute("href").removeprefix("/starloom/")).text().endswith(",-1.0\r\n")
+    assert (
+        admin.get(frame.locator("#charts a").get_attribute("href").removeprefix("/starloom/"))
+        .text()
+        .endswith(",-1.0\r\n")
+    )
     assert admin.get("models/clicks/versions.csv?space=default").text().count("\r\nclicks@") == 2
 
 
@@ -194,7 +226,9 @@ def test_a_waiting_job_says_why_in_the_list_and_the_queue(client, admin, tmp_pat
         client.cancel(job.id)
 
 
-def test_every_route_needs_airflows_login_and_a_stranger_sees_nothing(up, log_in, model, tmp_path, monkeypatch):
+def test_every_route_needs_airflows_login_and_a_stranger_sees_nothing(
+    up, log_in, model, tmp_path, monkeypatch
+):
     monkeypatch.setenv("AIRFLOW_HOME", str(tmp_path))
     from starloom.plugins.app import app
 
@@ -203,9 +237,15 @@ def test_every_route_needs_airflows_login_and_a_stranger_sees_nothing(up, log_in
     for route in app.routes:
         [method], path = route.methods, route.path.format(job_id=1, name=model).removeprefix("/") + query
         address = f"{up.login['airflow']}/starloom/{path}"
-        assert httpx.request(method, address, headers={"Starloom-Page": "1"}, trust_env=False).status_code == 401
+        assert (
+            httpx.request(method, address, headers={"Starloom-Page": "1"}, trust_env=False).status_code == 401
+        )
         if not route.path.startswith("/static"):
-            answer = stranger.get(path) if method == "GET" else stranger.post(path, version="clicks@1", user="a", name="a")
+            answer = (
+                stranger.get(path)
+                if method == "GET"
+                else stranger.post(path, version="clicks@1", user="a", name="a")
+            )
             assert answer.status == 403, route.path
     expect(stranger.visit("jobs").locator("main")).to_contain_text('"stranger" is not a user of Starloom')
     expect(log_in("outsider").visit("jobs").locator("main")).to_contain_text("outsider is in no space")

@@ -21,7 +21,9 @@ def served(world):
         with world.catalog.transaction() as session:
             return Caller.named(session, "admin") if token == TOKEN else None
 
-    app = create_app(world.catalog, world.scheduler, Monitor(world.catalog, world.scheduler), lambda: None, identify)
+    app = create_app(
+        world.catalog, world.scheduler, Monitor(world.catalog, world.scheduler), lambda: None, identify
+    )
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -19,4 +19,6 @@ def api(
     route, _, query = path.lstrip("/").removeprefix("v1/").partition("?")
     if "//" in route or not method.isalpha():
         raise SpecError("Give a method and a path, such as: GET jobs/7. STARLOOM_URL names the server.")
-    sys.stdout.buffer.write(Client().request(method, route, body and body.read(), **dict(parse_qsl(query))))
+    sys.stdout.buffer.write(
+        Client().request(method, route, body.read() if body else None, **dict(parse_qsl(query)))
+    )

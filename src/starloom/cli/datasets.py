@@ -30,7 +30,9 @@ def show_version(
 
 
 @app.command()
-def schema(reference: Annotated[str, typer.Argument(metavar="NAME[@VERSION]")], as_json: AsJson = False) -> None:
+def schema(
+    reference: Annotated[str, typer.Argument(metavar="NAME[@VERSION]")], as_json: AsJson = False
+) -> None:
     """Show a version's columns and their types, as found in its first rows."""
     columns = Client().datasets.columns(reference)
     show({"columns": columns}, as_json) if as_json else show_table(["column", "type"], columns.items())

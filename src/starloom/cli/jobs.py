@@ -8,7 +8,17 @@ import typer
 
 from starloom.cli.following import finish, watch
 from starloom.cli.options import Cursor, Limit
-from starloom.cli.output import AsJson, group, out, show, show_page, show_record, show_records, show_table, words
+from starloom.cli.output import (
+    AsJson,
+    group,
+    out,
+    show,
+    show_page,
+    show_record,
+    show_records,
+    show_table,
+    words,
+)
 from starloom.client import Client
 from starloom.errors import SpecError
 from starloom.spec.api import JobState
@@ -34,10 +44,21 @@ def list_jobs(
 ) -> None:
     """List jobs, the newest first."""
     jobs = Client().jobs(
-        active=active, state=state, kind=kind, user=user, model=model, dataset=dataset, dag_id=dag, everywhere=everywhere, limit=limit, cursor=cursor
+        active=active,
+        state=state,
+        kind=kind,
+        user=user,
+        model=model,
+        dataset=dataset,
+        dag_id=dag,
+        everywhere=everywhere,
+        limit=limit,
+        cursor=cursor,
     )
     rows = ((j.id, j.kind, j.model or j.subject, j.state, len(j.attempts), j.created, j.owner) for j in jobs)
-    show_page("jobs", jobs, as_json, (["job", "kind", "model", "state", "attempts", "created", "owner"], rows))
+    show_page(
+        "jobs", jobs, as_json, (["job", "kind", "model", "state", "attempts", "created", "owner"], rows)
+    )
 
 
 @app.command("show")
@@ -66,7 +87,9 @@ def logs(
     job_id: JobId,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
     rank: Annotated[int | None, typer.Option(min=0, help="Only this worker's lines.")] = None,
-    tail: Annotated[int | None, typer.Option(min=1, max=10_000, help="Only so many of the last lines.")] = None,
+    tail: Annotated[
+        int | None, typer.Option(min=1, max=10_000, help="Only so many of the last lines.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Print what a job's workers wrote. Each line starts with its worker's rank."""
@@ -87,14 +110,21 @@ def logs(
 
 @app.command()
 def scalars(
-    job_id: JobId, name: Annotated[str | None, typer.Argument(help="Print all of this one's points.")] = None, as_json: AsJson = False
+    job_id: JobId,
+    name: Annotated[str | None, typer.Argument(help="Print all of this one's points.")] = None,
+    as_json: AsJson = False,
 ) -> None:
     """List what a job has charted, or one scalar's points."""
     if name is not None:
         show_records("points", Client().outputs.points(job_id, name), as_json)
         return
     found = Client().outputs.scalars(job_id)
-    show_page("scalars", found, as_json, (["name", "points", "step", "latest"], ((s.name, s.count, s.steps[-1], s.latest) for s in found)))
+    show_page(
+        "scalars",
+        found,
+        as_json,
+        (["name", "points", "step", "latest"], ((s.name, s.count, s.steps[-1], s.latest) for s in found)),
+    )
 
 
 @app.command()
@@ -111,7 +141,9 @@ def table(job_id: JobId, name: str, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def image(job_id: JobId, name: str, file: Annotated[Path, typer.Argument(help="Gets the PNG or JPEG.")]) -> None:
+def image(
+    job_id: JobId, name: str, file: Annotated[Path, typer.Argument(help="Gets the PNG or JPEG.")]
+) -> None:
     """Save one of a job's images."""
     try:
         file.write_bytes(Client().outputs.image(job_id, name))

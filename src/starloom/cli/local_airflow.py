@@ -97,7 +97,9 @@ class LocalAirflow:
             "CORE__EXECUTOR": "LocalExecutor",
             "CORE__AUTH_MANAGER": _AUTH_MANAGER,
             "CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": "false",
-            "CORE__SIMPLE_AUTH_MANAGER_USERS": ",".join(["admin:admin", *(f"{name}:viewer" for name in (WATCHER, *self.viewers))]),
+            "CORE__SIMPLE_AUTH_MANAGER_USERS": ",".join(
+                ["admin:admin", *(f"{name}:viewer" for name in (WATCHER, *self.viewers))]
+            ),
             "CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(self._password_file),
             "DAG_PROCESSOR__DAG_BUNDLE_CONFIG_LIST": json.dumps(bundles),
             # Never the database of another Airflow that the user's shell is set up for.

@@ -68,7 +68,9 @@ def train(
     range_test: Annotated[
         bool, typer.Option("--range-test", help="Look for a learning rate, and make no version.")
     ] = False,
-    key: Annotated[str | None, typer.Option(help="Asking again with the same one gives the same job.")] = None,
+    key: Annotated[
+        str | None, typer.Option(help="Asking again with the same one gives the same job.")
+    ] = None,
     detach: Detach = False,
     as_json: AsJson = False,
 ) -> None:

@@ -25,12 +25,17 @@ app.add_typer(lineages.app)
 
 @by_default
 def list_versions(
-    name: Annotated[str | None, typer.Argument()] = None, limit: Limit = 50, cursor: Cursor = None, as_json: AsJson = False
+    name: Annotated[str | None, typer.Argument()] = None,
+    limit: Limit = 50,
+    cursor: Cursor = None,
+    as_json: AsJson = False,
 ) -> None:
     """List versions, the newest first."""
     versions = Client().versions(name, limit=limit, cursor=cursor)
     rows = ((v.model, _status(v), _headline(v), v.samples, v.parent, v.created) for v in versions)
-    show_page("models", versions, as_json, (["model", "status", "metric", "samples", "parent", "created"], rows))
+    show_page(
+        "models", versions, as_json, (["model", "status", "metric", "samples", "parent", "created"], rows)
+    )
 
 
 @app.command()
@@ -124,4 +129,6 @@ def _show_status(version: VersionView, as_json: bool) -> None:
 
 
 def _status(version: VersionView) -> str:
-    return f"{version.status}, {version.lineage}" if version.lineage in ("stale", "replaced") else version.status
+    return (
+        f"{version.status}, {version.lineage}" if version.lineage in ("stale", "replaced") else version.status
+    )

@@ -59,7 +59,12 @@ def show_records(name: str, records: Sequence[BaseModel], as_json: bool) -> None
         err.print("There are none.")
 
 
-def show_page(name: str, records: Paged[Any], as_json: bool, table: tuple[Sequence[str], Iterable[Sequence[Any]]] | None = None) -> None:
+def show_page(
+    name: str,
+    records: Paged[Any],
+    as_json: bool,
+    table: tuple[Sequence[str], Iterable[Sequence[Any]]] | None = None,
+) -> None:
     """`table` is the headers and rows to show in place of every field."""
     if as_json:
         show({name: [record.model_dump(mode="json") for record in records], "next": records.next}, as_json)

@@ -15,7 +15,9 @@ _FILES_TRIED = 3
 
 def columns_of(connection: Connection, files: Mapping[str, File], access: Access) -> dict[str, str]:
     """Each one's type, in the first rows of the first file of samples. Empty without the training extra."""
-    readable = [file for path, file in sorted(files.items()) if file.size and not file.url.startswith("dataset:")]
+    readable = [
+        file for path, file in sorted(files.items()) if file.size and not file.url.startswith("dataset:")
+    ]
     for file in readable[:_FILES_TRIED]:
         # A dataset may hold anything, such as images.
         with suppress(StarloomError, ImportError):
@@ -25,5 +27,8 @@ def columns_of(connection: Connection, files: Mapping[str, File], access: Access
             snapshot = Snapshot(files=[file])
             links = connection.call(Links, "POST", "mounts", snapshot) if snapshot.is_from_drive else {}
             source = InputFiles(Credentials(user=access, links=links).model_copy, COMMAND_PATIENCE)
-            return {name: column.type for name, column in Profile(snapshot, source, Format(), most=1).columns.items()}
+            return {
+                name: column.type
+                for name, column in Profile(snapshot, source, Format(), most=1).columns.items()
+            }
     return {}

@@ -96,7 +96,10 @@ class Connection:
         def send(http: httpx.Client) -> httpx.Response:
             content.seek(0)
             chunks = iter(lambda: content.read(8 * 2**20), b"")
-            headers = {"Content-Length": str(size), "Content-Type": "application/octet-stream"} | self._headers
+            headers = {
+                "Content-Length": str(size),
+                "Content-Type": "application/octet-stream",
+            } | self._headers
             return http.put(path, content=chunks, params=query, headers=headers, timeout=_TRANSFER_SECONDS)
 
         self._send(send)

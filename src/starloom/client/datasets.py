@@ -101,9 +101,13 @@ class Datasets:
         places = [locations.resolve(location, Path()) for location in samples]
         return by_relative_path(places, locate(self._connection, places, access, whole=True))
 
-    def _add(self, name: str, files: dict[str, File], description: str, access: Access, columns: dict[str, str]) -> DatasetVersionView:
+    def _add(
+        self, name: str, files: dict[str, File], description: str, access: Access, columns: dict[str, str]
+    ) -> DatasetVersionView:
         needed = access.only(*{locations.scheme_of(file.url) for file in files.values()})
         request = validate(
-            VersionRequest, {"files": files, "description": description, "access": needed, "columns": columns}, name
+            VersionRequest,
+            {"files": files, "description": description, "access": needed, "columns": columns},
+            name,
         )
         return self._call(DatasetVersionView, "POST", path_of("datasets", name, "versions"), request)

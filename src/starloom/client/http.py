@@ -108,7 +108,12 @@ class Client:
         )
 
     def start(
-        self, work: Work, resources: Resources | None = None, code: dict[str, str] | None = None, *, key: str | None = None
+        self,
+        work: Work,
+        resources: Resources | None = None,
+        code: dict[str, str] | None = None,
+        *,
+        key: str | None = None,
     ) -> api.JobView:
         """Start a job that this user owns, with the stores' credentials in the environment.
 

@@ -12,7 +12,9 @@ class Outputs:
         """Each is summed up for a chart."""
         return self._connection.pages(ScalarView, f"jobs/{job_id}/scalars")
 
-    def points(self, job_id: int, name: str, *, limit: int | None = None, cursor: str | None = None) -> Paged[PointView]:
+    def points(
+        self, job_id: int, name: str, *, limit: int | None = None, cursor: str | None = None
+    ) -> Paged[PointView]:
         """One scalar's, as they came."""
         return self._connection.pages(PointView, f"jobs/{job_id}/points", limit, cursor, name=name)
 

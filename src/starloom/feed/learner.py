@@ -104,7 +104,9 @@ class FeedLearner:
     @cached_property
     def _latest(self) -> LiveMetrics:
         without_users = self.spec.data.model_copy(update={"user": None})
-        return LiveMetrics(self.spec.model_copy(update={"data": without_users}), _GLANCED_ROWS, Communicator())
+        return LiveMetrics(
+            self.spec.model_copy(update={"data": without_users}), _GLANCED_ROWS, Communicator()
+        )
 
     @cached_property
     def _decoder(self) -> Decoder:

@@ -126,7 +126,11 @@ class Profile:
         opened = SampleFile(store, file, Reading(options))
         if not (blocks := list(islice(opened.scan(), self._most))):
             return
-        stored = list(dict.fromkeys(name for names in islice(opened.format.names(), self._most) for name in names if name))
+        stored = list(
+            dict.fromkeys(
+                name for names in islice(opened.format.names(), self._most) for name in names if name
+            )
+        )
         check_width(len(stored), file.url)
         folders = [key for key in opened.partition if plain(key) not in map(plain, stored)]
         is_csv = isinstance(opened.format, Csv)
@@ -140,7 +144,9 @@ class Profile:
         self._spelling = {plain(name): name for name in names.values()} | self._spelling
         for block in blocks:
             row = 0
-            for batch in prefetched(islice(opened.read(block, Columns(list(names) or ["_"])), self._most), depth=2):
+            for batch in prefetched(
+                islice(opened.read(block, Columns(list(names) or ["_"])), self._most), depth=2
+            ):
                 if isinstance(batch, Malformed):
                     raise DataError(f"{file.url}, {opened.format.locate(block, row)}: {batch.problem}")
                 for name, known_as in names.items():

@@ -30,7 +30,10 @@ _ABOUT = (
     f"administrator's token, a request acts as the user whom its `{ACTING_HEADER}` header names."
 )
 _PROBLEMS: dict[int | str, dict[str, Any]] = {
-    status: {"description": meaning, "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Problem"}}}}
+    status: {
+        "description": meaning,
+        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Problem"}}},
+    }
     for status, meaning in {"4XX": "Refused.", "5XX": "Trying again may help."}.items()
 }
 
@@ -110,11 +113,20 @@ def create_app(
             status, response.headers["X-Content-Type-Options"] = response.status_code, "nosniff"
             return response
         finally:
-            route = request.scope.get("route") if status != 405 else None  # so that no caller makes up a label
+            route = (
+                request.scope.get("route") if status != 405 else None
+            )  # so that no caller makes up a label
             labels = (request.method, route.path_format) if route else ("", "")
             monitor.requests.labels(*labels, status).observe(time.perf_counter() - began)
 
-    for kind in (errors.StarloomError, DataError, UnicodeError, RequestValidationError, HTTPException, Exception):
+    for kind in (
+        errors.StarloomError,
+        DataError,
+        UnicodeError,
+        RequestValidationError,
+        HTTPException,
+        Exception,
+    ):
         app.add_exception_handler(kind, _refuse)
     return app
 

@@ -36,7 +36,9 @@ def submit_due(session: Session) -> None:
 def _due(session: Session) -> Iterator[Version]:
     row = CheckpointRow
     is_delta = row.base_id > 0  # unlike IS NOT NULL, this reads only the deltas' part of the index
-    layers = select(row.id, row.base_id, row.size).where(is_delta | row.id.in_(select(row.base_id).where(is_delta)))
+    layers = select(row.id, row.base_id, row.size).where(
+        is_delta | row.id.in_(select(row.base_id).where(is_delta))
+    )
     live = {id_: (base_id, size) for id_, base_id, size in session.execute(layers)}
     deltas = select(Version).where(Version.checkpoint_id.in_(select(row.id).where(is_delta)))
     for version in session.scalars(deltas.order_by(Version.id)).all():

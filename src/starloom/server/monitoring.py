@@ -29,10 +29,15 @@ class Monitor:
         self._own = own = CollectorRegistry()
         ProcessCollector(registry=own)
         self.requests = Histogram(
-            "starloom_request_seconds", "Until the answer begins.", ["method", "route", "status"], registry=own
+            "starloom_request_seconds",
+            "Until the answer begins.",
+            ["method", "route", "status"],
+            registry=own,
         )
         self.passes = Histogram("starloom_controller_pass_seconds", "Of whole passes.", registry=own)
-        self.leading = Gauge("starloom_controller_leading", "1 if its last pass ran and succeeded.", registry=own)
+        self.leading = Gauge(
+            "starloom_controller_leading", "1 if its last pass ran and succeeded.", registry=own
+        )
 
     def routes(self) -> APIRouter:
         router = APIRouter()
@@ -78,7 +83,9 @@ def _of_cluster(cluster: ClusterView) -> Iterator[GaugeMetricFamily]:
         for row in cluster.usage
         for standing in ("high", "low", "waiting")
     }
-    yield _gauge("usage", "GPUs, cores or slots that are held or waited for.", ["space", "kind", "standing"], used)
+    yield _gauge(
+        "usage", "GPUs, cores or slots that are held or waited for.", ["space", "kind", "standing"], used
+    )
     quotas = {(row.space, row.kind): row.quota for row in cluster.usage if row.quota is not None}
     yield _gauge("quota", "What high jobs may hold.", ["space", "kind"], quotas)
     capacity = {(node.kind,): 0.0 for node in cluster.nodes}

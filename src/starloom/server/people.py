@@ -32,10 +32,12 @@ class Caller:
     def acting_as(self, session: Session, name: str) -> "Caller":
         """An administrator could issue a token for anyone, so this gives them nothing more."""
         if not self.is_admin:
-            raise ForbiddenError(f"Only an administrator's token acts as another user, and this is {self.name}'s.")
+            raise ForbiddenError(
+                f"Only an administrator's token acts as another user, and this is {self.name}'s."
+            )
         if session.get(User, name) is None:
             raise ForbiddenError(
-                f'"{name}" is not a user of Starloom. Ask an administrator to add you, with `starloom users add`.'
+                f'"{name}" is not a user of Starloom. Ask an administrator to run `starloom users add`.'
             )
         return Caller.named(session, name)
 

@@ -60,7 +60,7 @@ def expire_checkpoints(session: Session) -> None:
     is_held = exists().where(above.identity == row.identity, above.held, above.expired.is_(None))
     live = session.execute(loose.with_only_columns(row.id, row.base_id, bears_version | is_held)).all()
     bases = {id_: base_id for id_, base_id, _ in live}
-    wanted = [id_ for id_, _, is_wanted in live if is_wanted]
+    wanted: list[int | None] = [id_ for id_, _, is_wanted in live if is_wanted]
     compacting = select(Job.work).filter_by(kind="compact").where(Job.state.in_(ACTIVE_STATES))
     wanted += [work.checkpoint for work in session.scalars(compacting) if isinstance(work, Compact)]
     unreached = set(bases)

@@ -85,7 +85,11 @@ def rebuild(
 def _sha256_of(request: JobRequest) -> str | None:
     """None for a task's, whose retry reattaches even if the DAG has been edited."""
     asked = [request.work.model_dump(mode="json"), request.code]
-    return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest() if isinstance(request.owner, UserOwner) else None
+    return (
+        hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()
+        if isinstance(request.owner, UserOwner)
+        else None
+    )
 
 
 def _owner(caller: Caller, request: JobRequest) -> Owner:

@@ -143,7 +143,10 @@ def views(session: Session, listed: Sequence[Version]) -> list[VersionView]:
             select(CheckpointRow).where(CheckpointRow.id.in_({v.checkpoint_id for v in listed})),
         )
     ]
-    links = {link.version_id: link for link in session.scalars(select(Link).where(Link.version_id.in_(ids)).where(Link.kind != "base"))}
+    links = {
+        link.version_id: link
+        for link in session.scalars(select(Link).where(Link.version_id.in_(ids)).where(Link.kind != "base"))
+    }
     models = {(version.space, version.name) for version in listed}
     serving = {model: (served(session, *model), pinned(session, *model)) for model in models}
     return [_view(session, v, links.get(v.id), *serving[v.space, v.name]) for v in listed]
@@ -176,7 +179,13 @@ def _view(
         refusal=version.refusal,
         served=in_service is version,
         pinned=pin is version,
-        lineage=None if version.origin != "interval" else "replaced" if not link else "stale" if link.stale else "current",
+        lineage=None
+        if version.origin != "interval"
+        else "replaced"
+        if not link
+        else "stale"
+        if link.stale
+        else "current",
     )
 
 

@@ -1,4 +1,4 @@
-"""What a job shows while it runs: scalars, tables and images. Worker 0 writes them to the store in batches."""
+"""What a job shows: scalars, tables and images. Worker 0 writes them to the store in batches."""
 
 from datetime import datetime
 from typing import Annotated, Literal, NamedTuple, Self
@@ -76,7 +76,7 @@ class PointView(Record):
 
 
 class ScalarView(Record):
-    """A scalar's whole course, in a few hundred runs of neighbouring points. The lists have one entry for each."""
+    """A scalar's course, in a few hundred runs of neighbouring points. Each list has an entry for each."""
 
     name: str
     #: How many points there are, and the value of the last.

@@ -44,7 +44,9 @@ class Journal:
             for name, value in values.items():
                 if name in self._scalars or len(self._scalars) < events.MAX_SCALARS:
                     finite = value if value is not None and math.isfinite(value) else None
-                    (points := self._scalars.setdefault(name, [])).append(Point(step, at or time.time(), finite))
+                    (points := self._scalars.setdefault(name, [])).append(
+                        Point(step, at or time.time(), finite)
+                    )
                     if len(points) > _HELD_POINTS:
                         points[:] = _thinned(points, _HELD_POINTS // 2)
             self._start()

@@ -168,7 +168,9 @@ class Command:
         for activity, seconds in (self._read("seconds") or {}).items():
             reporter.seconds[activity] += seconds - self._spent.get(activity, 0)
             self._spent[activity] = seconds
-        figures = ", ".join(f"{name} {'nan' if v is None else f'{v:.5g}'}" for name, v in reports.latest.items())
+        figures = ", ".join(
+            f"{name} {'nan' if v is None else f'{v:.5g}'}" for name, v in reports.latest.items()
+        )
         if figures != self._said[1] and time.monotonic() - self._said[0] >= _LOG_SECONDS:
             self._said = time.monotonic(), figures
             reporter.say(f"Reported {figures}")

@@ -14,13 +14,13 @@ from starloom.spec.attempt_folder import AttemptFolder
 from starloom.spec.work import Assignment, Cause, Failure, Outcome, Progress, Run, TrainSupervised
 from starloom.storage.stores import Stores
 from starloom.training import gpu
-from starloom.training.journal import Journal
-from starloom.worker.reports import Reports
 from starloom.training.communicator import Communicator, connect
+from starloom.training.journal import Journal
 from starloom.training.reporter import Reporter, log_to
 from starloom.training.seat import Seat
 from starloom.worker.command import Command
 from starloom.worker.jobs import run_job, with_times
+from starloom.worker.reports import Reports
 from starloom.worker.site import Site
 
 _CAUSES: dict[type, Cause] = {

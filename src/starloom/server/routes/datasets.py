@@ -36,10 +36,14 @@ def routes(catalog: Catalog) -> APIRouter:
             return paging.of(session, datasets.readable(caller.name), view, Dataset.name)
 
     @router.get("/datasets/{name}/versions")
-    def list_dataset_versions(caller: Who, name: str, paging: Paging, newest_first: bool = False) -> Page[DatasetVersionView]:
+    def list_dataset_versions(
+        caller: Who, name: str, paging: Paging, newest_first: bool = False
+    ) -> Page[DatasetVersionView]:
         with catalog.transaction() as session:
             query = select(DatasetVersion).filter_by(name=datasets.find(session, caller.name, name).name)
-            return paging.of(session, query, each(datasets.view), DatasetVersion.number, descending=newest_first)
+            return paging.of(
+                session, query, each(datasets.view), DatasetVersion.number, descending=newest_first
+            )
 
     @router.post("/datasets/{name}/versions")
     def add_dataset_version(caller: Who, name: Name, request: VersionRequest) -> DatasetVersionView:
@@ -100,12 +104,19 @@ def routes(catalog: Catalog) -> APIRouter:
         caller: Who,
         paging: Paging,
         dataset: str | None = None,
-        before: Annotated[int, Query(ge=0, lt=2**31, description="Only entries with a lower id.")] = 2**31 - 1,
+        before: Annotated[int, Query(ge=0, lt=2**31, description="Only entries with a lower id.")] = 2**31
+        - 1,
     ) -> Page[AuditView]:
         """The newest first: all of it for administrators, and their datasets' part for owners."""
-        query = select(AuditEntry).where(AuditEntry.id < before).filter_by(**{"dataset": dataset} if dataset else {})
+        query = (
+            select(AuditEntry)
+            .where(AuditEntry.id < before)
+            .filter_by(**{"dataset": dataset} if dataset else {})
+        )
         if not caller.is_admin:
-            query = query.where(exists().where(Dataset.name == AuditEntry.dataset, Dataset.owner == caller.name))
+            query = query.where(
+                exists().where(Dataset.name == AuditEntry.dataset, Dataset.owner == caller.name)
+            )
         with catalog.transaction() as session:
             view = each(lambda entry: AuditView.model_validate(entry, from_attributes=True))
             return paging.of(session, query, view, AuditEntry.id, descending=True)

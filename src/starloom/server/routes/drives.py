@@ -27,7 +27,9 @@ def routes(catalog: Catalog) -> APIRouter:
     @router.get("")
     def list_drive(caller: Who, paging: Paging, path: InnerPath | None = None) -> Page[File]:
         with catalog.transaction() as session:
-            return paging.of(session, drives.below(caller.name, path), each(lambda entry: entry.file), DriveFile.path)
+            return paging.of(
+                session, drives.below(caller.name, path), each(lambda entry: entry.file), DriveFile.path
+            )
 
     @router.delete("")
     def remove_from_drive(caller: Who, path: InnerPath) -> int:

@@ -77,7 +77,9 @@ def routes(catalog: Catalog, wake: Callable[[], None]) -> APIRouter:
             return releases.find(session, caller.enter(space, "member"), reference)
 
     @router.put("/models/{name}/pin")
-    def pin_version(caller: Who, name: Name, request: api.PinRequest, space: str | None = None) -> api.VersionView:
+    def pin_version(
+        caller: Who, name: Name, request: api.PinRequest, space: str | None = None
+    ) -> api.VersionView:
         """Gives the version that is served."""
         with changing() as session:
             return versions.view(

@@ -19,7 +19,11 @@ from starloom.server.tables import ExhibitRow, Job, PointRow, Scalar
 from starloom.spec.api import LogPage, Page
 from starloom.spec.events import ExhibitView, PointView, ScalarView, Table
 
-_IMAGE = {"content": {kind: {"schema": {"type": "string", "format": "binary"}} for kind in ("image/png", "image/jpeg")}}
+_IMAGE = {
+    "content": {
+        kind: {"schema": {"type": "string", "format": "binary"}} for kind in ("image/png", "image/jpeg")
+    }
+}
 
 
 def routes(catalog: Catalog) -> APIRouter:

@@ -49,7 +49,13 @@ class Version(Base):
         Index("ix_versions_by_space", "space", "id"),
         Index("ix_versions_by_number", "space", "number", "name"),
         Index(
-            "ix_versions_servable", "space", "name", "as_of", "number", sqlite_where=_SERVABLE, postgresql_where=_SERVABLE
+            "ix_versions_servable",
+            "space",
+            "name",
+            "as_of",
+            "number",
+            sqlite_where=_SERVABLE,
+            postgresql_where=_SERVABLE,
         ),
     )
     id: Mapped[int] = mapped_column(primary_key=True)

@@ -71,7 +71,9 @@ def _add_events() -> None:
     )
     op.create_table(
         "points",
-        sa.Column("scalar_id", sa.Integer, sa.ForeignKey("scalars.id", name="fk_points_scalar_id"), nullable=False),
+        sa.Column(
+            "scalar_id", sa.Integer, sa.ForeignKey("scalars.id", name="fk_points_scalar_id"), nullable=False
+        ),
         sa.Column("level", sa.SmallInteger, nullable=False),
         sa.Column("number", sa.BigInteger, nullable=False),
         sa.Column("attempt", sa.Integer, nullable=False),
@@ -93,4 +95,6 @@ def _add_events() -> None:
 
 
 def _job_id(table: str) -> sa.Column[int]:
-    return sa.Column("job_id", sa.Integer, sa.ForeignKey("jobs.id", name=f"fk_{table}_job_id"), nullable=False)
+    return sa.Column(
+        "job_id", sa.Integer, sa.ForeignKey("jobs.id", name=f"fk_{table}_job_id"), nullable=False
+    )
