@@ -24,20 +24,19 @@ from starloom.worker.launcher import Launcher, Outside
 from tests.testbed import links
 
 BATCH = 256
-#: The other sides apply the whole gradient, as stock Horovod does. If top-k falls short of that accuracy, it
-#: trains again from the start for the next number of steps.
-STEPS = (232, 260, 290, 348, 464)
+#: If int4 falls short of stock Horovod's accuracy, it starts again with the next number of steps.
+STEPS = (232, 248, 264, 290, 348)
 #: Half the standard error of an accuracy on 10,000 rows.
 SLACK = 0.0017
 
-STOCK, TOP_K = "Stock Horovod, fp16", "Starloom, topk"
+STOCK, OURS = "Stock Horovod, fp16", "Starloom, int4"
 
 
 def spec_of(steps: int, compression: str | None = None) -> SupervisedSpec:
     return fashion.spec_of(
         "wide",
         steps * BATCH,
-        training={"batch_size": BATCH, "learning_rate": 0.001, "schedule": "linear"},
+        training={"batch_size": BATCH, "learning_rate": 0.001, "schedule": "linear", "shuffle": False},
         communication={"compression": compression},
         resources={"workers": 2},
     )
@@ -89,10 +88,11 @@ def _together(pods: list[links.Pod], commands: list[tuple[list[str], dict[str, s
 def measure() -> dict[str, float]:
     sides = {
         STOCK: partial(run_peer, "horovod"),
-        TOP_K: partial(run_ours, "topk"),
+        OURS: partial(run_ours, "int4"),
         "Starloom, fp16": partial(run_ours, "fp16"),
         "Starloom, uncompressed": partial(run_ours, None),
         "MultiWorkerMirroredStrategy": partial(run_peer, "mirrored"),
+        "Starloom, topk": partial(run_ours, "topk"),  # which falls far short, and so has no ratio
     }
     seconds, target = {}, 0.0
     with links.pods(2) as pods:
@@ -103,13 +103,13 @@ def measure() -> dict[str, float]:
                     f"{name:28}{steps:4} steps{steps * BATCH / speed:7.1f} s  accuracy {accuracy:.4f}",
                     flush=True,
                 )
-                if accuracy >= (target := target or accuracy) - SLACK or name != TOP_K:
+                if accuracy >= (target := target or accuracy) - SLACK or name != OURS:
                     seconds[name] = steps * BATCH / speed
                     break
     names = ("vs_stock_horovod_1gbit", "fp16_vs_stock", "uncompressed_vs_stock", "mirrored_vs_stock")
     return {
         figure: seconds[STOCK] / seconds.get(side, float("inf"))
-        for figure, side in zip(names, list(sides)[1:], strict=True)
+        for figure, side in zip(names, list(sides)[1:-1], strict=True)
     }
 
 

@@ -21,6 +21,13 @@ config:
 secret:
   - {envName: AIRFLOW_CONN_STARLOOM_DEFAULT, secretName: starloom-connection, secretKey: connection}
 
+# For Starloom's pages, which act as each visitor. No other part of Airflow may have this administrator's token.
+apiServer:
+  env:
+    - {name: STARLOOM_URL, value: "http://starloom-server.starloom:8585"}
+    - name: STARLOOM_TOKEN
+      valueFrom: {secretKeyRef: {name: starloom-pages, key: token}}
+
 # The chart would make the user "admin" with the password "admin".
 createUserJob:
   enabled: false

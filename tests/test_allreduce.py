@@ -1,6 +1,7 @@
 """Summing gradients: the algorithms on real Horovod ranks, fusion, and top-k."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from starloom.training import tuning
 from starloom.training.compression import TopK
 from starloom.training.grid import Grid
+from starloom.training.quantization import NibbleSum
 from tests.support import ranks
 from tests.support.collectives import ALGORITHMS, sum_every_way
 from tests.support.engine import on_threads
@@ -28,8 +30,9 @@ def sums():
 
 @pytest.mark.parametrize("size", DISTINCT)
 def test_each_allreduce_gives_every_rank_the_plain_sum(sums, size):
-    found, offered = sums[size][0]
-    assert sums[size] == [[found, offered]] * size
+    found, offered, in_four_bits = sums[size][0]
+    assert sums[size] == [[found, offered, in_four_bits]] * size
+    assert 0 < in_four_bits[0] < 0.3
     assert offered == list(ALGORITHMS[: DISTINCT[size]])
     for name, (error, half_error, _) in found.items():
         assert (error < 1e-5, 0 < half_error < 0.03) == (True, True), (name, error, half_error)
@@ -93,3 +96,29 @@ def test_nan_does_not_hide_in_a_residual():
     gradient[1] = np.nan
     [total] = on_threads(1, lambda team: TopK(team, [len(gradient)], 0.01).sum(0, tf.constant(gradient)))
     assert np.isnan(total[1])
+
+
+@pytest.mark.parametrize(("workers", "length"), [(2, 70_001), (3, 2560), (5, 7)])
+def test_four_bits_give_every_worker_the_same_sum_which_is_right_on_average(workers, length):
+    gradients = np.random.default_rng(workers).normal(size=(workers, length)).astype(np.float32)
+    gradients[:, 1::2] = 0.02 * abs(gradients[:, 1::2])  # which rounding to the nearest would lose
+
+    def work(team):
+        with ThreadPoolExecutor(1) as sender:
+            summing = NibbleSum(team, length)
+            # Other scales give other bits, and so other chances.
+            totals = [summing.start(gradients[team.rank] * scale, sender)() / scale for scale in scales]
+            return np.array(totals), summing.start(broken[team.rank], sender)()
+
+    scales, broken, exact = (
+        np.geomspace(1e-20, 1e20, 100, dtype=np.float32),
+        gradients.copy(),
+        gradients.sum(0),
+    )
+    broken[1, 3] = np.inf
+    (totals, spoilt), *others = on_threads(workers, work)
+    assert all(np.array_equal(totals, theirs) for theirs, _ in others)
+    assert abs(totals - exact).max() <= 2 * abs(gradients).max(1).sum() / 7
+    assert np.std(totals.mean(0) - exact) < np.std(totals - exact) / 5
+    assert abs((totals.mean(0) - exact)[1::2].mean()) < 0.3 / math.sqrt(length)
+    assert not np.isfinite(spoilt[3])

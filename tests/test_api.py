@@ -188,7 +188,9 @@ def test_the_client_calls_every_route(world, api, address, tmp_path_factory):
     called = {
         (s.labels["method"].lower(), s.labels["route"]) for s in samples_of(api) if s.labels.get("route")
     }
-    assert called - {("get", "/v1/openapi.json")} == {(method, path) for path in paths for method in paths[path]}
+    assert called - {("get", "/v1/openapi.json")} == {
+        (method, path) for path in paths for method in paths[path]
+    }
     assert data.columns("clicks") == {"a": "int64", "b": "int64"}
 
 

@@ -92,6 +92,7 @@ def test_one_worker_trains_as_keras_does(tmp_path, options):
     [
         (3, {"training": {"micro_batch_size": 17}}, 1e-5),
         (4, {"communication": {"allreduce": "torus2d", "compression": "fp16"}}, 2e-4),
+        (2, {"communication": {"compression": "int4"}}, 1e-2),
         (2, {"communication": {"compression": "topk", "density": 1}, "training": {"recompute": True}}, 1e-5),
     ],
 )

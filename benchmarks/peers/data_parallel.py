@@ -45,7 +45,7 @@ def step(x, y):
     return strategy.run(replica)
 
 
-places = np.random.default_rng(0).permutation(len(labels)).reshape(steps, 2, -1)[:, rank]
+places = np.arange(len(labels)).reshape(steps, 2, -1)[:, rank]
 ends = []
 for own in places:
     float(step(images[own], labels[own]))

@@ -1,6 +1,7 @@
 """What each rank does in the tests of allreduce."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import tensorflow as tf
@@ -9,6 +10,7 @@ from starloom.spec.supervised import Communication
 from starloom.training.allreduce import allreduce
 from starloom.training.communicator import connect
 from starloom.training.compression import sum_as_halves
+from starloom.training.quantization import NibbleSum
 
 ALGORITHMS = ("direct", "ring", "hierarchical", "torus2d", "torus3d")
 LENGTHS = (1, 7, 1021, 100_003)
@@ -35,4 +37,6 @@ def sum_every_way(seat):
                 errors.append([abs(whole - plain).max(), abs(half.numpy() * 1e9 - plain).max()])
                 digest.update(whole.tobytes() + half.numpy().tobytes())
             found[name] = [*np.max(errors, axis=0).tolist(), digest.hexdigest()]
-        return found, team.algorithms
+        with ThreadPoolExecutor(1) as sender:
+            rounded = NibbleSum(team, length).start(own.numpy(), sender)()
+        return found, team.algorithms, [float(np.std(rounded - plain) / np.std(plain)), float(rounded.sum())]

@@ -18,16 +18,18 @@ class Communication(Section):
     allreduce: Literal["auto", Algorithm] = "auto"
     #: The most that is fused into one collective. By default it is measured.
     fusion: Bytes | None = None
-    compression: Literal["fp16", "topk"] | None = None
+    compression: Literal["fp16", "int4", "topk"] | None = None
     #: The share of the gradient that top-k sends.
     density: float | None = Field(default=None, gt=0, le=1)
 
+    @property
+    def sums_buckets(self) -> bool:
+        return self.compression in (None, "fp16")
+
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.compression == "topk" and (self.allreduce != "auto" or self.fusion):
-            raise ValueError(
-                "topk sends chosen entries and sums no buckets: leave out `allreduce` and `fusion`."
-            )
+        if not self.sums_buckets and (self.allreduce != "auto" or self.fusion):
+            raise ValueError(f"{self.compression} sums no buckets: leave out `allreduce` and `fusion`.")
         if self.density and self.compression != "topk":
             raise ValueError("`density` is for `compression: topk`.")
         return self
@@ -89,8 +91,10 @@ class SupervisedSpec(Section):
                 "communication.compression: topk cannot take back what it sent in a step that mixed_float16 "
                 "then skips. Use mixed_bfloat16, or fp16 compression."
             )
-        if communication.compression == "topk" and training.noise_every:
-            raise ValueError("training.noise_every: this needs the whole gradient, which topk never sums.")
+        if not communication.sums_buckets and training.noise_every:
+            raise ValueError(
+                f"training.noise_every: this needs the whole gradient, and not {communication.compression}."
+            )
         if communication.allreduce == "direct" and self.resources.gpu:
             raise ValueError(
                 "communication.allreduce: direct goes through host memory. With a gpu, use auto."

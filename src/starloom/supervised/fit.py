@@ -39,7 +39,7 @@ if _HAS_GPU and job.size > 1:
 def distributed(optimizer: Any, **communication: Any) -> Any:
     """Make an optimizer apply the mean gradient of all workers' rows.
 
-    :param communication: `allreduce`, `fusion` and `compression="fp16"`, as in a spec.
+    :param communication: `allreduce`, `fusion` and any `compression` but topk, as in a spec.
     """
     settings = validate(Communication, communication, "distributed")
     if settings.compression == "topk":

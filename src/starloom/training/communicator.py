@@ -76,6 +76,22 @@ class Communicator:
     def sum(self, array: Array) -> Array:
         return self.exchange([()] * self.size, [array])[1][0]
 
+    def join(self, rows: Array) -> Array:
+        """Every worker's rows, by rank."""
+        if self.horovod:
+            return np.asarray(self.horovod.allgather(rows))
+        return np.concatenate([part for [part] in self.exchange([[rows]] * self.size)[0]])
+
+    def pair(self, content: Array) -> Array:
+        """The equally many bytes of both of two workers, by rank.
+
+        Gloo's allreduce alone uses both ways of a link at once. The other's bytes are the sum less one's own.
+        """
+        if not self.horovod:
+            return self.join(content)
+        theirs = np.asarray(self.horovod.allreduce(content)) - content
+        return np.concatenate([theirs, content] if self.rank else [content, theirs])
+
     def gather(self, value: Any) -> list[Any]:
         """Every worker's `value`, by rank, as JSON would give it back."""
         text = np.frombuffer(json.dumps(value).encode(), np.uint8)
@@ -145,7 +161,7 @@ class Horovod:
         with self._explained():
             return self.api.reducescatter(tensor, op=self.api.Sum, process_set=self._sets[group])
 
-    def allgather(self, tensor: Any, group: Group) -> Any:
+    def allgather(self, tensor: Any, group: Group | None = None) -> Any:
         with self._explained():
             return self.api.allgather(tensor, process_set=self._sets[group])
 
@@ -179,7 +195,7 @@ def connect(
     algorithms: list[Algorithm] = ["ring" if gpu else "direct"]
     if wanted and wanted != "auto":
         algorithms = [wanted]
-    elif gradients and gradients.compression != "topk" and not shared_memory:
+    elif gradients and gradients.sums_buckets and not shared_memory:
         algorithms = [each for each in grid.distinct() if not (gpu and each == "direct")]
     # Horovod's own torus needs NCCL, and holds for every allreduce. Its own hierarchy needs MPI.
     if gpu and wanted == "torus2d" and 1 < seat.local_size < size:

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from starloom.training import tuning
 from starloom.training.allreduce import allreduce
 from starloom.training.communicator import Communicator
 from starloom.training.compression import DEFAULT_DENSITY, TopK, sum_as_halves
+from starloom.training.quantization import NibbleSum
 from starloom.training.reporter import Reporter
-from starloom.training.tensors import Tensor
+from starloom.training.tensors import Tensor, as_tensor
 
 #: A gradient is cut into at most so many pieces, of at least so many numbers.
 _PIECES, _LEAST_NUMBERS = 16, 2**18
@@ -56,30 +57,32 @@ class GradientSum:
         self._bytes = [size * self._dtype.size for size in sizes]
         is_sparse = settings.compression == "topk"
         self._top_k = TopK(team, sizes[1:], settings.density or DEFAULT_DENSITY) if is_sparse else None
+        is_rounded = settings.compression == "int4" and team.size > 1
+        self._nibbles = [NibbleSum(team, size) for size in sizes[1:] if is_rounded]
         self._sender = ThreadPoolExecutor(1, "gradients")
         self._pieces: list[Tensor] = []
-        self._sums: list[Future[list[Tensor]]] = []
+        self._sums: list[Callable[[], list[Tensor]]] = []
         self._moments: list[float] = []
-        threshold = 0 if is_sparse or team.size == 1 else settings.fusion
+        self._has_buckets = settings.sums_buckets and team.size > 1
+        threshold = settings.fusion if self._has_buckets else 0
         self._adopt(Plan(team=f"{team.grid} through {team.medium}", threshold=threshold))
 
     def add(self, piece: Tensor) -> None:
         """Call with each piece in turn."""
         plan = self._plan
-        if not (plan.timings or self._top_k or self._team.size == 1):
+        if self._has_buckets and not plan.timings:
             self._time_algorithms()
         if plan.threshold is None:
             tf.test.experimental.sync_devices()
             self._moments.append(time.perf_counter())
         self._pieces.append(piece)
         bucket = self._buckets[len(self._sums)]
-        if bucket.stop == len(self._pieces) < len(self._bytes):
-            self._sums.append(self._sender.submit(self._sum, bucket))
+        if bucket.stop == len(self._pieces):
+            self._sums.append(self._start(bucket))
 
     def finish(self) -> list[Tensor]:
         with self._reporter.timing("communication"):
-            totals = [total for future in self._sums for total in future.result()]
-            totals += self._sum(self._buckets[-1])
+            totals = [total for wait in self._sums for total in wait()]
         self._pieces, self._sums = [], []
         if len(self._moments) == _WATCHED_STEPS * len(self._bytes):
             self._choose_threshold()
@@ -119,6 +122,16 @@ class GradientSum:
         sizes = [sum(self._bytes[bucket.start : bucket.stop]) for bucket in self._buckets]
         chosen = ", ".join(f"{size / 2**20:.2f} MiB ({timings.best(size)})" for size in sizes)
         self._reporter.say(f"Gradients go in buckets of {chosen}.")
+
+    def _start(self, bucket: range) -> Callable[[], list[Tensor]]:
+        """Gives what waits for the sums."""
+        if self._nibbles and bucket.start:
+            with self._reporter.timing("communication"):
+                wait = self._nibbles[bucket.start - 1].start(np.asarray(self._pieces[-1]), self._sender)
+            return lambda: [as_tensor(wait())]
+        if bucket.stop == len(self._bytes):  # there is nothing left to do meanwhile
+            return lambda: self._sum(bucket)
+        return self._sender.submit(self._sum, bucket).result
 
     def _sum(self, bucket: range) -> list[Tensor]:
         pieces = self._pieces[bucket.start : bucket.stop]
