@@ -25,7 +25,7 @@ _JOB = f"jobs/{history.LONGEST}"
 #: No job is both this user's and in this space, so each must be looked at.
 _RARE = "jobs?space=ads&user=member"
 PAGES = [
-    *("jobs", _RARE, "jobs?state=failed&kind=export", _JOB, f"{_JOB}?rank=3"),
+    *("jobs", _RARE, "jobs?state=failed&kind=export", _JOB, f"{_JOB}?rank=15"),
     f"task?dag_id=hourly&run_id=run-{history.LONGEST}&task_id=train",
     *("models", "models/hourly?space=default", "cluster", "datasets", "datasets/set-0"),
 ]

@@ -58,7 +58,7 @@ def fill(catalog: Catalog, airflow: str, jobs: int, points: int) -> None:
             course = [Point(step, 1.8e9 + step, value) for step, value in enumerate(values.tolist())]
             for start in range(0, len(course), MAX_POINTS):
                 scalars.append(session, job, 1, dict.fromkeys(SCALARS, course[start : start + MAX_POINTS]))
-        text = "".join(f"[{rank}] {'word ' * 15}\n" for rank in range(16))
+        text = "".join(f"[{rank}] {'word ' * 15}\n" for rank in (*range(15), 0))  # the last worker is silent
         pieces = [
             {"job_id": LONGEST, "attempt": 1, "start": n * len(text), "text": text} for n in range(jobs // 8)
         ]

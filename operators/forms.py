@@ -19,7 +19,15 @@ _OF_SPECS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "learning_rate": ("training", "Learning rate", {"type": ["number", "null"], "exclusiveMinimum": 0}),
     "batch_size": ("training", "Batch size", {"type": ["integer", "null"], "minimum": 1}),
     "workers": ("resources", "Workers", {"type": ["integer", "null"], "minimum": 1, "maximum": 1024}),
-    "priority": ("resources", "Priority", {"type": ["string", "null"], "enum": [None, *get_args(Priority)]}),
+    "priority": (
+        "resources",
+        "Priority",
+        {
+            "type": ["string", "null"],
+            "enum": [None, *get_args(Priority)],
+            "values_display": {"null": "As in the spec"},
+        },
+    ),
 }
 
 

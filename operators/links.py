@@ -31,15 +31,17 @@ def framed(page: str) -> str:
     return f"{airflow_path()}/plugin/{PREFIX}{page}"
 
 
-class _Link(BaseOperatorLink):
-    def get_link(self, operator: Any, *, ti_key: Any) -> str:
-        """Airflow asks the operator that has just run."""
-        return framed(operator.pages.get(self.name) or page_path("jobs", dag_id=operator.dag_id))
-
-
-class JobLink(_Link):
+class JobLink(BaseOperatorLink):
     name = "Starloom job"
 
+    def get_link(self, operator: Any, *, ti_key: Any) -> str:
+        """Airflow asks the operator that has just run, which may not have got as far as its job."""
+        task = {name: getattr(ti_key, name) for name in ("dag_id", "run_id", "task_id", "map_index")}
+        return framed(operator.pages.get(self.name) or page_path("task", **task))
 
-class ModelLink(_Link):
+
+class ModelLink(BaseOperatorLink):
     name = "Starloom model"
+
+    def get_link(self, operator: Any, *, ti_key: Any) -> str:
+        return framed(operator.pages.get(self.name) or page_path("models"))

@@ -11,8 +11,8 @@ from starloom.spec.events import ScalarView
 
 #: The plot's edges, in a picture of 420 by 190.
 LEFT, RIGHT, TOP, BOTTOM = 52, 404, 8, 166
-#: Scalars whose names differ only in one of these share a chart.
-_GROUPS = ("train", "validation", "scoring", "parent", "served")
+#: Scalars whose names differ only in one of these share a chart. Each keeps its colour in all charts.
+_GROUPS = {"train": 0, "validation": 1, "scoring": 0, "parent": 2, "served": 3}
 _MARKED_POINTS, _HOVERED_POINTS = 60, 60
 
 
@@ -26,6 +26,7 @@ def figure(value: float | None) -> str:
 class Line(NamedTuple):
     scalar: ScalarView
     label: str
+    colour: int
     #: SVG paths: of the means, of the range about them, and of points that get a mark.
     means: str
     band: str
@@ -54,7 +55,7 @@ class Axis:
 
     def ticks(self, least: float = 0) -> list[tuple[float, str]]:
         """At round values, no closer than `least`."""
-        rough = max((self.high - self.low) / 5, least)
+        rough = max((self.high - self.low) / 7, least)
         power = 10.0 ** math.floor(math.log10(rough))
         gap = next(power * n for n in (1, 2, 5, 10) if power * n >= rough)
         values = [n * gap for n in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
@@ -81,10 +82,13 @@ def _chart(title: str, members: list[tuple[str, ScalarView]]) -> Chart:
     values = [value for _, scalar in members for value in (*scalar.lows, *scalar.highs) if value is not None]
     x = Axis.over([step for _, scalar in members for step in scalar.steps], LEFT, RIGHT, 0.02)
     y = Axis.over(values, BOTTOM, TOP, 0.06)
-    return Chart(title, x, y, [_line(scalar, label, x, y) for label, scalar in members])
+    spare = 3 if any(label == "train" for label, _ in members) else 0
+    return Chart(
+        title, x, y, [_line(scalar, label, _GROUPS.get(label, spare), x, y) for label, scalar in members]
+    )
 
 
-def _line(scalar: ScalarView, label: str, x: Axis, y: Axis) -> Line:
+def _line(scalar: ScalarView, label: str, colour: int, x: Axis, y: Axis) -> Line:
     means, band, marks, drawn = [], [], [], []
     is_sparse = len(scalar.steps) <= _MARKED_POINTS
     runs = zip(scalar.attempts, scalar.steps, scalar.means, scalar.lows, scalar.highs, strict=True)
@@ -101,7 +105,7 @@ def _line(scalar: ScalarView, label: str, x: Axis, y: Axis) -> Line:
             band.append(f"M{' '.join(f'{across},{y.place(value or 0)}' for across, value in edge)}Z")
         drawn += [point[:4] for point in points]
     hovers = drawn[:: -math.ceil(len(drawn) / _HOVERED_POINTS) or 1]
-    return Line(scalar, label, "".join(means), "".join(band), "".join(marks), hovers)  # type: ignore[arg-type]
+    return Line(scalar, label, colour, "".join(means), "".join(band), "".join(marks), hovers)  # type: ignore[arg-type]
 
 
 def _tick(value: float) -> str:

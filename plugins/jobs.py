@@ -24,7 +24,7 @@ router = APIRouter()
 
 _KINDS = [kind.model_fields["kind"].default for kind in get_args(get_args(Work)[0])]
 _STREAMS = [kind.model_fields["kind"].default for kind in get_args(Standing)]
-_TABLES_SHOWN = 6
+_TABLES_SHOWN, _SCALARS_SHOWN = 6, 24
 
 Rank = Annotated[int | None, BeforeValidator(lambda given: given or None), Query()]
 
@@ -107,6 +107,12 @@ def show_job(client: Visitor, job_id: int, rank: Rank = None) -> Response:
     return _job_page(client, client.job(job_id), rank, earlier=[])
 
 
+@router.get("/jobs/{job_id}/charts")
+def show_all_charts(client: Visitor, job_id: int) -> Response:
+    charts = charts_of(client.outputs.scalars(job_id))
+    return page("charts", me=client.users.me(), job=client.job(job_id), charts=charts)
+
+
 @router.post("/jobs/{job_id}/cancel")
 def cancel_job(client: Visitor, job_id: int) -> dict[str, str]:
     job = client.cancel(job_id)
@@ -147,8 +153,14 @@ def _job_page(client: Client, job: JobView, rank: int | None, **more: Any) -> Re
         words["exhibits"] = exhibits = client.outputs.exhibits(job.id)
         tables = [exhibit.name for exhibit in exhibits if exhibit.kind == "table"]
         words["tables"] = {name: client.outputs.table(job.id, name) for name in tables[:_TABLES_SHOWN]}
-    charts = charts_of(client.outputs.scalars(job.id))
-    shown = {"charts": charts, "timeline": _timeline(job), "ending_of": _ending_of, "rank": rank}
+    scalars = client.outputs.scalars(job.id, limit=_SCALARS_SHOWN)
+    shown = {
+        "charts": charts_of(scalars),
+        "has_more": scalars.next,
+        "timeline": _timeline(job),
+        "ending_of": _ending_of,
+        "rank": rank,
+    }
     return page("job", me=client.users.me(), job=job, **shown, **words, **more)
 
 

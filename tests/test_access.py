@@ -263,6 +263,9 @@ def test_only_an_administrators_token_acts_as_another_user_and_then_has_only_the
     for name in ("nobody", "", "admin\r\nX: y"):
         with pytest.raises(ForbiddenError, match="not a user of Starloom"):
             client.acting_as(name).health()
+    client.acting_as("viewer").datasets.request("clicks", "why")
+    [entry] = news.owner.datasets.audit(limit=1)
+    assert (entry.user, entry.detail) == ("viewer", "why (with a token of admin)")
     client.users.add("zoë@example.org")
     assert client.acting_as("zoë@example.org").health()["user"] == "zoë@example.org"
 

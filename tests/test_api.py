@@ -216,3 +216,11 @@ def test_the_end_of_a_log_can_be_read_for_one_worker(world, api):
         world.job(job)
     assert api.outputs.last_lines(job, 3) == ["[0] says [1] too", "[5] 29", "[0] says [1] too"]
     assert api.outputs.last_lines(job, 2, rank=1) == ["[1] 13", "[1] 25"]
+
+
+def test_a_rollback_is_safe_to_repeat_and_never_rolls_forward(world, api):
+    lineage.train(world, 0, 1, 2)
+    assert [api.roll_back("clicks", "clicks@3").model for _ in range(2)] == ["clicks@2"] * 2
+    api.roll_back("clicks")
+    with pytest.raises(ConflictError, match="clicks@1 is served by now"):
+        api.roll_back("clicks", "clicks@3")

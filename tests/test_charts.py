@@ -19,7 +19,7 @@ from starloom.spec.spreadsheets import as_cell
 from starloom.storage.folder import FolderStore
 from starloom.training.journal import Journal
 from tests.support.processes import await_checkpoints, launcher_of, starloom_json
-from tests.support.samples import clicks, spec_for, write_parts
+from tests.support.samples import clicks, spec_for, write_parts, write_spec
 from tests.support.world import World
 from tests.test_commands import write
 
@@ -58,8 +58,8 @@ def test_any_values_are_drawn_inside_the_plot_with_a_few_ticks(points):
     heights = [float(y) for y in re.findall(r",([^ MZ]+)", chart.lines[0].means)]
     assert len(heights) == sum(value is not None for value in values)
     assert all(TOP <= y <= BOTTOM for y in heights)
-    assert 1 <= len(chart.y.ticks()) <= 6
-    assert len(chart.x.ticks(1)) <= 6
+    assert 1 <= len(chart.y.ticks()) <= 8
+    assert len(chart.x.ticks(1)) <= 8
 
 
 def test_text_that_a_spreadsheet_would_run_stays_text_and_numbers_stay_numbers():
@@ -81,7 +81,7 @@ def test_a_journal_rides_out_its_store_and_thins_a_flood(tmp_path):
     assert failed.wait(30)
     for step in range(1, 50_001):
         journal.note(step, {"x": step})
-    journal.close()
+    journal.close(60)
     first, *later = (
         Events.model_validate_json(p.read_bytes()).scalars["x"] for p in sorted(tmp_path.glob("events/*"))
     )
@@ -158,3 +158,21 @@ def test_a_feed_job_charts_its_loss_auc_and_speed(client, tmp_path):
     assert charted["train/loss"].latest == pytest.approx(job.result.metrics["train_loss"], abs=0.05)
     assert min(charted["train/samples_per_second"].means) > 0
     assert starloom_json("jobs", "list", "--model", "clicks", "--limit", 1)["jobs"][0]["id"] == job.id
+
+
+def test_a_models_own_code_knows_its_rank_and_may_show_results(client, tmp_path):
+    (tmp_path / "showing.py").write_text(
+        "from starloom import job\nfrom starloom.feed.models import deepfm\n"
+        "def model(inputs):\n    print(job.rank, 'of', job.size)\n"
+        "    job.table('by', [{'rank': job.rank}])\n    return deepfm(inputs)\n"
+    )
+    samples = write_parts(tmp_path / "train", clicks(100))
+    job = client.wait(
+        client.train(
+            write_spec(
+                tmp_path, samples, name="own", model={"kind": "showing:model"}, resources={"workers": 2}
+            )
+        ).id
+    )
+    assert "[1] 1 of 2" in client.log(job.id).lines
+    assert client.outputs.table(job.id, "by").rows == [[0]]

@@ -2,7 +2,7 @@
 "use strict";
 
 const airflow = window.frameElement ? parent.document : null;
-const THEME = { back: "bg", text: "fg", muted: "fg-muted", border: "border", brand: "brand-solid" };
+const THEME = { back: "bg", text: "fg", muted: "fg-muted", brand: "brand-solid" };
 
 function followTheme() {
   const root = document.documentElement;
@@ -15,6 +15,7 @@ function followTheme() {
   for (const [ours, token] of Object.entries(THEME)) {
     root.style.setProperty(`--${ours}`, theirs.getPropertyValue(`--chakra-colors-${token}`));
   }
+  root.style.fontFamily = theirs.fontFamily;
 }
 
 function showTimes(within) {

@@ -30,7 +30,7 @@ size = int(os.environ.get("WORLD_SIZE", 1))
 local_rank = int(os.environ.get("LOCAL_RANK", 0))
 
 _desk = Path(os.environ["STARLOOM_DESK"]) if "STARLOOM_DESK" in os.environ else None
-_telling = threading.Lock()
+_telling = threading.RLock()  # a signal's handler may report too
 _seconds: dict[str, float] = {}
 #: Each is called with every folder that is saved, and may add to it.
 on_saving: list[Callable[[Path], None]] = []
@@ -62,7 +62,10 @@ def report(step: int | None = None, /, **metrics: SupportsFloat) -> None:
 
 def table(name: str, rows: Any) -> None:
     """Show a table on the job's page: a list of mappings from column to value, or a pandas DataFrame."""
-    records = rows.to_dict("records") if hasattr(rows, "to_dict") else list(rows)
+    if hasattr(rows, "to_dict"):
+        has_labels = rows.index.names != [None] or rows.index.dtype.kind != "i"
+        rows = (rows.reset_index() if has_labels else rows).to_dict("records")
+    records = list(rows)
     if not all(hasattr(record, "keys") for record in records):
         raise TypeError(f'The rows of the table "{name}" must be mappings from column to value.')
     columns = list(dict.fromkeys(column for record in records for column in record))

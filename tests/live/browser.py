@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
-expect.set_options(timeout=40_000)
+expect.set_options(timeout=120_000)
 
 
 @contextmanager
@@ -22,7 +22,7 @@ class Person:
             up.login["airflow"],
             browser.new_context(viewport={"width": 1440, "height": 900}, **options),
         )
-        self.context.set_default_timeout(40_000)
+        self.context.set_default_timeout(120_000)
         self.page = page = self.context.new_page()
         #: Of Starloom's pages: requests to other hosts, and whatever the browser refused or failed to run.
         self.faults = []

@@ -87,9 +87,11 @@ def test_a_flow_is_triggered_by_its_form_watched_on_its_tasks_tab_and_cancelled(
     page.goto(f"{admin.root}/dags/watched")
     page.get_by_test_id("trigger-dag-button").click()
     page.locator("[name=element_epochs]").fill("1000000")
+    page.locator("[name=element_learning_rate]").fill("0.0125")
     page.get_by_test_id("trigger-dag-submit").click()
     [job] = eventually(lambda: client.jobs(dag_id="watched"))
-    assert client.assignment(job.id).spec.training.epochs == 1_000_000
+    training = client.assignment(job.id).spec.training
+    assert (training.epochs, training.learning_rate, training.batch_size) == (1_000_000, 0.0125, 4096)
     run = Run(up, "watched", job.owner.run_id)
 
     page.goto(f"{admin.root}/dags/watched/runs/{run.id}/tasks/train")
@@ -183,8 +185,10 @@ def test_a_jobs_text_stays_text_in_its_page_and_its_exports(client, admin, tmp_p
         job.report(**{{text: -1}})
         job.table(text, [{{"=cmd()": "@x", text: text, "n": -2}}])
         job.image("picture " + text, PIL.Image.new("RGB", (30, 20)))
-        time.sleep(3 * job.rank)
-        assert job.rank == 0, text
+        job.report(**{{f"m{{n}}": n for n in range(30)}})
+        time.sleep(job.rank == 0)
+        job.table("last", [{{"words": 1}}])
+        assert job.rank, text
     """
     job = client.wait(client.train(write(tmp_path, source)).id)
     frame = admin.visit(f"jobs/{job.id}")
@@ -198,16 +202,19 @@ def test_a_jobs_text_stays_text_in_its_page_and_its_exports(client, admin, tmp_p
     expect(frame.locator("#log")).to_contain_text("[1] 1 ")
 
     with admin.page.expect_download() as download:
-        frame.locator("#exhibits").get_by_role("link", name="CSV").click()
+        frame.locator("#exhibits").get_by_role("link", name="CSV").first.click()
     rows = list(csv.reader(io.StringIO(download.value.path().read_text("utf-8-sig"))))
     assert rows == [["'=cmd()", HOSTILE, "n"], ["'@x", HOSTILE, "-2"]]
     [row] = csv.DictReader(io.StringIO(admin.get("jobs.csv?state=failed").text()))
     assert row["reason"] == job.failure.message
     assert (
-        admin.get(frame.locator("#charts a").get_attribute("href").removeprefix("/starloom/"))
+        admin.get(frame.locator("#charts a").first.get_attribute("href").removeprefix("/starloom/"))
         .text()
         .endswith(",-1.0\r\n")
     )
+    assert client.outputs.table(job.id, "last").rows == [[1]]
+    frame.get_by_role("link", name="All charts").click()
+    expect(frame.locator("[data-chart]")).to_have_count(31)
     assert admin.get("models/clicks/versions.csv?space=default").text().count("\r\nclicks@") == 2
 
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from starloom.client.connection import Connection
-from starloom.errors import StarloomError
 from starloom.spec.access import Access, Credentials, Links
 from starloom.spec.data import Format
 from starloom.spec.snapshot import File, Snapshot
@@ -14,13 +13,11 @@ _FILES_TRIED = 3
 
 
 def columns_of(connection: Connection, files: Mapping[str, File], access: Access) -> dict[str, str]:
-    """Each one's type, in the first rows of the first file of samples. Empty without the training extra."""
-    readable = [
-        file for path, file in sorted(files.items()) if file.size and not file.url.startswith("dataset:")
-    ]
-    for file in readable[:_FILES_TRIED]:
-        # A dataset may hold anything, such as images.
-        with suppress(StarloomError, ImportError):
+    """Each one's type, in the first rows of the largest file of samples. Empty without the training extra."""
+    readable = [file for file in files.values() if file.size and not file.url.startswith("dataset:")]
+    for file in sorted(readable, key=lambda file: -file.size)[:_FILES_TRIED]:
+        # A dataset may hold anything, such as images, and none of it may fail the upload.
+        with suppress(Exception):
             from starloom.feed.profile import Profile
             from starloom.storage.inputs import InputFiles
 

@@ -8,9 +8,9 @@ class Outputs:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def scalars(self, job_id: int) -> Paged[ScalarView]:
+    def scalars(self, job_id: int, *, limit: int | None = None) -> Paged[ScalarView]:
         """Each is summed up for a chart."""
-        return self._connection.pages(ScalarView, f"jobs/{job_id}/scalars")
+        return self._connection.pages(ScalarView, f"jobs/{job_id}/scalars", limit)
 
     def points(
         self, job_id: int, name: str, *, limit: int | None = None, cursor: str | None = None

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import count
@@ -97,8 +98,11 @@ class Attempts:
             self._renew_links(job_id, handle)
         if isinstance(job.work, Checkpointed) and (outcome or written > attempt.manifests):
             outcome = self._catch_up(job, attempt, handle, outcome)
-        if outcome or job.state == "running":
-            self._events.catch_up(job, has_ended=outcome is not None)
+        elif outcome:
+            with suppress(StarloomError):  # it has no version to wait for
+                self._events.finish(job)
+        if not outcome and job.state == "running":
+            self._events.follow(job)
         is_delay_new = job.state == "starting" and seen.delay != job.waiting_for
         if not (outcome or seen.log or is_delay_new or seen.progress not in (None, attempt.progress)):
             return False
@@ -147,9 +151,11 @@ class Attempts:
     def _catch_up(
         self, job: Job, attempt: Attempt, handle: Handle, outcome: Outcome | None
     ) -> Outcome | None:
-        """Accept new manifests. While the store is silent about them, an attempt does not count as ended."""
+        """Accept new manifests. An attempt ends only once the store has given them, and its last events."""
         try:
             self._accept_manifests(job, attempt, handle)
+            if outcome:
+                self._events.finish(job)
         except StarloomError as error:
             log.warning("Job %d: %s", job.id, error)
             waited = time.monotonic() - self._silent_since.setdefault(job.id, time.monotonic())

@@ -2,8 +2,9 @@
 
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 
 from pydantic import ValidationError
 from sqlalchemy import select
@@ -25,33 +26,33 @@ _BATCHES_AT_ONCE = 50
 
 @dataclass
 class EventReader:
-    """Nothing waits for events, so a store that does not answer is only asked again later."""
-
     catalog: Catalog
     _next_look: dict[int, float] = field(default_factory=dict)
 
-    def catch_up(self, job: Job, *, has_ended: bool) -> None:
-        if not has_ended and time.monotonic() < self._next_look.get(job.id, 0):
-            return
-        pause = _LOOK_SECONDS
-        try:
-            self._read(job, has_ended=has_ended)
-        except NotFoundError:
-            pass
-        except StarloomError as error:
-            log.warning("The charts of job %d are behind: %s", job.id, error)
-            pause = _LOOK_AGAIN_SECONDS
-        self._next_look[job.id] = time.monotonic() + pause
-        if has_ended:
-            del self._next_look[job.id]
+    def follow(self, job: Job) -> None:
+        """Nothing waits for a running job's events, so a store that does not answer is only asked later."""
+        if time.monotonic() >= self._next_look.get(job.id, 0):
+            pause = _LOOK_SECONDS
+            try:
+                self._read(job, _BATCHES_AT_ONCE)
+            except StarloomError as error:
+                log.warning("The charts of job %d are behind: %s", job.id, error)
+                pause = _LOOK_AGAIN_SECONDS
+            self._next_look[job.id] = time.monotonic() + pause
 
-    def _read(self, job: Job, *, has_ended: bool) -> None:
+    def finish(self, job: Job) -> None:
+        """Take the rest of an attempt that has ended."""
+        self._next_look.pop(job.id, None)
+        self._read(job, None)
+
+    def _read(self, job: Job, most: int | None) -> None:
         store, attempt = self.catalog.open_store(job.store), job.attempts[-1]
-        first = attempt.events + 1
-        for number in count(first) if has_ended else range(first, first + _BATCHES_AT_ONCE):
+        for number in islice(count(attempt.events + 1), most):
             url = locations.join(job.folder, events_path(attempt.number, number))
             try:
                 batch = Events.model_validate_json(store.read(url))
+            except NotFoundError:
+                return
             except ValidationError:
                 log.warning("%s is damaged, and is left out of the charts.", url)
                 batch = Events()
@@ -62,7 +63,8 @@ class EventReader:
                     scalars.append(session, job.id, attempt.number, batch.scalars)
                     for exhibit in batch.exhibits:
                         _keep(session, job.id, exhibit)
-            store.remove(url)
+            with suppress(StarloomError):  # it is small, and is never read again
+                store.remove(url)
 
 
 def _keep(session: Session, job_id: int, exhibit: Exhibit) -> None:

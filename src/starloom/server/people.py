@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from pydantic import SecretStr
@@ -21,6 +21,8 @@ class Caller:
     is_admin: bool
     #: By space. An administrator owns every space.
     roles: dict[str, Role]
+    #: The administrator whose token acts as this user.
+    through: str | None = None
 
     @classmethod
     def named(cls, session: Session, name: str) -> Self:
@@ -39,7 +41,7 @@ class Caller:
             raise ForbiddenError(
                 f'"{name}" is not a user of Starloom. Ask an administrator to run `starloom users add`.'
             )
-        return Caller.named(session, name)
+        return replace(Caller.named(session, name), through=self.name if name != self.name else None)
 
     def is_at_least(self, role: Role, space: str) -> bool:
         return includes(self.roles.get(space), role)
@@ -67,6 +69,7 @@ class Caller:
 
     def record(self, session: Session, action: str, detail: str = "", dataset: str | None = None) -> None:
         """Add to the audit log, in the transaction of the deed itself."""
+        detail += f" (with a token of {self.through})" if self.through else ""
         session.add(AuditEntry(user=self.name, action=action, dataset=dataset, detail=detail))
 
 

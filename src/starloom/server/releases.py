@@ -57,6 +57,8 @@ def roll_back(session: Session, space: str, name: str, away_from: str) -> Versio
     if earlier := session.scalar(
         versions.published(space, name).where(order < (later.as_of, later.number)).limit(1)
     ):
+        if (served := versions.served(session, space, name)) and served not in (later, earlier):
+            raise ConflictError(f"{served.label} is served by now, and not {later.label}.")
         return pin(session, space, name, earlier.label)
     raise ConflictError(f"No version before {later.label} is published and still kept.")
 

@@ -51,7 +51,9 @@ def _own_groups(grid: Grid, rank: int, algorithm: Algorithm) -> list[Group]:
 
 def _direct(team: Communicator, array: Array) -> Array:
     """Every worker sends to every other. Sums go in the order of the ranks, however the array was cut."""
-    if team.size == 2 or array.nbytes * (team.size - 1) <= _ONE_ROUND_BYTES:
+    if team.size == 2:
+        return _total(team.pair(array))
+    if array.nbytes * (team.size - 1) <= _ONE_ROUND_BYTES:
         return _total([part for [part] in team.exchange([[array]] * team.size)[0]])
     own = _total([part for [part] in team.exchange([[a] for a in np.array_split(array, team.size)])[0]])
     shares = [share for [share] in team.exchange([[own]] * team.size)[0]]

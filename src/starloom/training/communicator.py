@@ -82,15 +82,16 @@ class Communicator:
             return np.asarray(self.horovod.allgather(rows))
         return np.concatenate([part for [part] in self.exchange([[rows]] * self.size)[0]])
 
-    def pair(self, content: Array) -> Array:
-        """The equally many bytes of both of two workers, by rank.
+    def pair(self, array: Array) -> list[Array]:
+        """The arrays, of one shape, of both of two workers.
 
         Gloo's allreduce alone uses both ways of a link at once. The other's bytes are the sum less one's own.
         """
         if not self.horovod:
-            return self.join(content)
-        theirs = np.asarray(self.horovod.allreduce(content)) - content
-        return np.concatenate([theirs, content] if self.rank else [content, theirs])
+            return [part for [part] in self.exchange([[array]] * 2)[0]]
+        own, theirs = array.view(np.uint8), np.empty_like(array)
+        np.subtract(np.asarray(self.horovod.allreduce(own)), own, out=theirs.view(np.uint8))
+        return [theirs, array] if self.rank else [array, theirs]
 
     def gather(self, value: Any) -> list[Any]:
         """Every worker's `value`, by rank, as JSON would give it back."""

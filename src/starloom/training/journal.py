@@ -6,7 +6,6 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from itertools import islice
 
 from starloom.errors import StarloomError
@@ -18,8 +17,6 @@ from starloom.storage.store import Store
 _BATCH_SECONDS = 1.0
 #: A store cannot append, so TensorBoard gets one file after another, ever more rarely.
 _FILE_SECONDS, _FILE_SHARE_OF_AGE = (10.0, 600.0), 0.1
-#: How long a worker that has ended waits for the store.
-_CLOSING_SECONDS = 3.0
 #: While the store is away, a scalar with more points than this is thinned.
 _HELD_POINTS = 20_000
 
@@ -57,20 +54,22 @@ class Journal:
                 self._exhibits[exhibit.name] = exhibit
             self._start()
 
-    def close(self) -> None:
+    def close(self, seconds: float) -> None:
+        """Wait so long for the store to take the rest."""
         self._closing.set()
         if self._thread.ident:
-            self._thread.join(_CLOSING_SECONDS)
+            self._thread.join(seconds)
+        if self._thread.is_alive():
+            print("The store has not taken the last points, tables and images, so they are lost.", flush=True)
 
     def _start(self) -> None:
         if self._thread.ident is None:
             self._thread.start()
 
     def _run(self) -> None:
-        is_last = False
-        while not is_last:
+        while True:
             is_last = self._closing.wait(_BATCH_SECONDS)
-            with suppress(StarloomError):
+            try:
                 self._write_batch()
                 while self._exhibits and is_last:
                     self._write_batch()
@@ -78,6 +77,10 @@ class Journal:
                 pause = min(max(shortest, _FILE_SHARE_OF_AGE * (self._filed - self._began)), longest)
                 if self._unfiled and (is_last or time.time() - self._filed > pause):
                     self._write_file()
+                if is_last:
+                    return
+            except StarloomError:
+                time.sleep(_BATCH_SECONDS)
 
     def _write_batch(self) -> None:
         if self._batch:

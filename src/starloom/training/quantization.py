@@ -38,7 +38,7 @@ class NibbleSum:
     def _send(self, rows: Array) -> tuple[Array, int]:
         team = self._team
         if team.size == 2:
-            return team.pair(rows), 2
+            return np.concatenate(team.pair(rows)), 2
         # Each worker sums a share and rounds it again, so its traffic does not grow with the team.
         shares = [share for [share] in team.exchange([[a] for a in np.array_split(rows, team.size)])[0]]
         own = _decoded(np.concatenate(shares), team.size, self._total[: len(shares[0])])

@@ -17,6 +17,8 @@ SIZES = [4**power for power in range(6, 13)]
 
 #: Each size is timed so many times, or until each algorithm has had so long.
 _ROUNDS, _SECONDS = 15, 0.1
+#: So that one lucky round chooses nothing.
+_FEWEST_ROUNDS = 3
 #: Fusing pieces copies them.
 _COPIED_BYTES_PER_SECOND = 5e9
 
@@ -47,7 +49,7 @@ def time_algorithms(
     for size in sizes:
         tensor = tf.ones(size // dtype.size, dtype)
         rounds = [_time_each(team, algorithms, tensor) for _ in range(2)][1:]  # the first makes buffers
-        while len(rounds) < limits[0] and np.sum(rounds) < limits[1] * len(algorithms):
+        while len(rounds) < (limits[0] if np.sum(rounds) < limits[1] * len(algorithms) else _FEWEST_ROUNDS):
             rounds.append(_time_each(team, algorithms, tensor))
         medians.append(np.median(rounds, axis=0))
     return Timings(

@@ -132,6 +132,7 @@ class Command:
         while self._is_stopping and self._relay.is_alive() and code is not None:
             self._tend()
             self._relay.join(_POLL_SECONDS)
+        self._take_reports()
         if self._is_stopping:  # then even an exit with 0 may not mean that it has finished
             raise StoppedError("Stopped on request.")
         if code == -signal.SIGKILL:

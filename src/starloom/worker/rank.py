@@ -23,6 +23,9 @@ from starloom.worker.jobs import run_job, with_times
 from starloom.worker.reports import Reports
 from starloom.worker.site import Site
 
+#: How long a journal may take to close: after a success, and when others wait for this worker to be gone.
+_CLOSING_SECONDS, _HURRIED_SECONDS = 60.0, 3.0
+
 _CAUSES: dict[type, Cause] = {
     StoppedError: "stopped",
     UnavailableError: "crash",
@@ -45,7 +48,7 @@ def run(folder: AttemptFolder, seat: Seat) -> None:
         outcome = Outcome(failure=_explain(error, rank))
     write_private(folder.outcome_of(rank), outcome.model_dump_json())
     if journal:  # only now, because the worker whose outcome is the first takes the blame
-        journal.close()
+        journal.close(_HURRIED_SECONDS if outcome.failure else _CLOSING_SECONDS)
     # Threads of Horovod, Arrow or the user's code could keep an orderly exit waiting.
     # A failure makes the launcher end the others, and worker 0 may still be saving.
     os._exit(bool(outcome.failure and not (rank and outcome.failure.cause == "stopped")))
@@ -53,6 +56,7 @@ def run(folder: AttemptFolder, seat: Seat) -> None:
 
 def _work(folder: AttemptFolder, seat: Seat, assignment: Assignment, journal: Journal | None) -> Outcome:
     sys.path.insert(0, str(folder.code))
+    job.rank, job.size, job.local_rank = seat.rank, seat.size, seat.local_rank
     sending = threading.Lock()
 
     def send(progress: Progress) -> None:
