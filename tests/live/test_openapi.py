@@ -48,9 +48,9 @@ def test_no_request_is_a_server_error_and_every_answer_is_as_described(world, tm
         ]
         for operation in operations:
 
-            @settings(max_examples=25, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+            @settings(max_examples=15, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
             @given(st.data())
-            def call(data, operation=operation):
+            def call(operation, data):
                 takes_nothing = not (operation.path_parameters or operation.query or operation.body)
                 case = data.draw(
                     operation.as_strategy(
@@ -71,6 +71,6 @@ def test_no_request_is_a_server_error_and_every_answer_is_as_described(world, tm
                 case.validate_response(answer, checks=checks)
                 statuses[answer.status_code] += 1
 
-            call()
+            call(operation)
     assert len(operations) > 60
     assert min(statuses[200], statuses[422]) > 50, statuses

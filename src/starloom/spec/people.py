@@ -4,7 +4,7 @@ import re
 from datetime import datetime
 from typing import Annotated, Literal, get_args
 
-from pydantic import AfterValidator, Field, SecretStr
+from pydantic import AfterValidator, Field, SecretStr, WithJsonSchema
 
 from starloom.errors import SpecError
 from starloom.spec.access import Confidential
@@ -61,7 +61,7 @@ class TokenView(Record):
 class NewToken(Confidential):
     id: str
     #: Shown once. The server keeps only its hash.
-    token: SecretStr
+    token: Annotated[SecretStr, WithJsonSchema({"type": "string"})]
 
 
 class RoleRequest(Section):
