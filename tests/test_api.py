@@ -224,3 +224,18 @@ def test_a_rollback_is_safe_to_repeat_and_never_rolls_forward(world, api):
     api.roll_back("clicks")
     with pytest.raises(ConflictError, match="clicks@1 is served by now"):
         api.roll_back("clicks", "clicks@3")
+
+
+def test_a_model_tells_what_is_served_and_stale(world, api):
+    lineage.train(world, 0, 1, 2, 0)
+    world.succeed(world.submit("a", name="unpublished"))
+
+    def told():
+        return [(m.latest, m.served, m.pinned, m.stale, m.data_end) for m in api.models()]
+
+    assert told() == [
+        ("clicks@4", "clicks@3", False, 2, lineage.at(3)),
+        ("unpublished@1", None, False, 0, None),
+    ]
+    api.pin_version("clicks@2")
+    assert told()[0] == ("clicks@4", "clicks@2", True, 2, lineage.at(2))

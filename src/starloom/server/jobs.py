@@ -1,6 +1,7 @@
 """Jobs in the catalog: finding, stopping and describing them."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session, joinedload, object_session, selectinload
@@ -87,8 +88,10 @@ def view(session: Session, caller: Caller, job: Job) -> JobView:
 
 
 def _view(session: Session, caller: Caller, job: Job, model: str | None, watched: set[str]) -> JobView:
+    may_see = cache(partial(may_see_words, session, caller, job))
+
     def shown(failure: Failure | None) -> Failure | None:
-        if failure is None or failure.cause in _WORDLESS or may_see_words(session, caller, job):
+        if failure is None or failure.cause in _WORDLESS or may_see():
             return failure
         return Failure(cause=failure.cause, message=f"The reason {WITHHELD}")
 

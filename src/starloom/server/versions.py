@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Select, case, func, select, update
+from sqlalchemy import Select, SQLColumnExpression, case, func, select, update
 from sqlalchemy.orm import Session, selectinload
 
 from starloom.errors import ConflictError, NotFoundError
@@ -89,7 +89,7 @@ def pinned(session: Session, space: str, name: str) -> Version | None:
     return serving.pin if (serving := session.get(Serving, (space, name))) else None
 
 
-def published(space: str, name: str) -> Select[Version]:
+def published(space: str, name: str | SQLColumnExpression[str]) -> Select[Version]:
     """Those that can be served, the newest data first."""
     found = of(space, name).where(Version.published.is_not(None), Version.checkpoint_id.is_not(None))
     return found.order_by(Version.as_of.desc(), Version.number.desc())
@@ -189,9 +189,9 @@ def _view(
     )
 
 
-def newest(space: str, name: str) -> Select[Version]:
+def newest(space: str, name: str | SQLColumnExpression[str]) -> Select[Version]:
     return of(space, name).order_by(Version.number.desc())
 
 
-def of(space: str, name: str) -> Select[Version]:
+def of(space: str, name: str | SQLColumnExpression[str]) -> Select[Version]:
     return select(Version).where(Version.space == space, Version.name == name)

@@ -1,9 +1,12 @@
 """The three kinds of spec, which are told apart by their keys."""
 
+import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import WrapValidator
+from pydantic_core import to_json
 
 from starloom.errors import SpecError
 from starloom.spec.command import CommandSpec
@@ -22,8 +25,17 @@ def kind_of(given: Any) -> type[AnySpec]:
     return SupervisedSpec if "task" in keys else CommandSpec if "command" in keys else Spec
 
 
+@lru_cache(256)
+def _from_json(text: bytes) -> AnySpec:
+    """Checking a spec takes a millisecond, and a list of versions holds the same one many times."""
+    return kind_of(given := json.loads(text)).model_validate(given)
+
+
 #: For a field that holds any of them.
-SomeSpec = Annotated[AnySpec, BeforeValidator(lambda given: kind_of(given).model_validate(given))]
+SomeSpec = Annotated[
+    AnySpec,
+    WrapValidator(lambda given, _: given if isinstance(given, AnySpec) else _from_json(to_json(given))),
+]
 
 
 def as_feed(spec: AnySpec) -> Spec:

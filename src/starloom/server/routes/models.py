@@ -8,7 +8,7 @@ from sqlalchemy import select
 
 from starloom.server import models, mounts, releases, snapshots, stores, versions
 from starloom.server.catalog import Catalog
-from starloom.server.routes.paging import Paging, each
+from starloom.server.routes.paging import Paging
 from starloom.server.routes.parameters import Who
 from starloom.server.tables import Version
 from starloom.spec import api
@@ -39,12 +39,13 @@ def routes(catalog: Catalog, wake: Callable[[], None]) -> APIRouter:
         # No version's record is ever deleted, so each model has a first.
         query = select(Version.name).filter_by(space=(space := caller.enter(space, "viewer")), number=1)
         with catalog.transaction() as session:
-            return paging.of(session, query, each(partial(models.view, session, space)), Version.name)
+            return paging.of(session, query, partial(models.views, session, space), Version.name)
 
     @router.get("/models/{name}")
     def show_model(caller: Who, name: Name, space: str | None = None) -> api.ModelView:
         with catalog.transaction() as session:
-            return models.view(session, caller.enter(space, "viewer"), name)
+            latest = versions.find(session, caller.enter(space, "viewer"), f"{name}@latest")
+            return models.views(session, latest.space, [name])[0]
 
     @router.get("/versions")
     def list_versions(
