@@ -25,7 +25,7 @@ demo: setup
 	$(BIN)/starloom demo
 
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/live --ignore tests/testbed
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/live --ignore tests/testbed
 
 # Installing needs the network. The rest run with their servers in a private one.
 test-live: setup

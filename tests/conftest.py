@@ -16,6 +16,21 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+#: Those that take longest go first, so that neither of two test processes waits long for the other.
+SLOWEST = (
+    "test_recovery",
+    "test_supervised",
+    "test_streams",
+    "test_serving",
+    "test_convergence",
+    "test_fit",
+    "test_server",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in SLOWEST)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):

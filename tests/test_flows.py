@@ -228,4 +228,4 @@ def test_every_flow_has_a_form_a_description_and_links():
         assert task.form
         assert all("type" in dag.params.get_param(name).schema for name in task.form)
         assert dag.description in dag.doc_md
-        assert task.extra_links == ["Starloom job", "Starloom model"]
+        assert [link.name for link in task.operator_extra_links] == ["Starloom job", "Starloom model"]

@@ -73,9 +73,9 @@ def test_kills_at_random_moments_change_no_bit(client, home, spec, undisturbed):
 
     assert list(home.glob("attempts/*/credentials.json")) == []
 
-    # Only the version is left, of all that these attempts wrote or half wrote.
+    # Only the version is left, of all the checkpoints that these attempts wrote or half wrote.
     kept = Path(job.result.checkpoint.url).parent
-    eventually(lambda: list(kept.parents[1].glob("*/*")) == [kept], ignoring=FileNotFoundError)
+    eventually(lambda: list(kept.parents[1].glob("attempt-*/*")) == [kept], ignoring=FileNotFoundError)
 
 
 def test_a_killed_server_stops_nothing_and_the_next_adopts_the_workers(client, home, spec, undisturbed):

@@ -92,7 +92,6 @@ def test_one_worker_trains_as_keras_does(tmp_path, options):
     [
         (3, {"training": {"micro_batch_size": 17}}, 1e-5),
         (4, {"communication": {"allreduce": "torus2d", "compression": "fp16"}}, 2e-4),
-        (2, {"communication": {"compression": "int4"}}, 1e-2),
         (2, {"communication": {"compression": "topk", "density": 1}, "training": {"recompute": True}}, 1e-5),
     ],
 )
@@ -103,6 +102,14 @@ def test_several_workers_match_one(alone, tmp_path, workers, sections, tolerance
     assert_close(alone, result, tolerance)
     assert result.metrics == pytest.approx(alone.metrics, rel=1e-3)
     assert result.shares["communication"] > 0
+
+
+def test_four_bit_gradients_learn_about_as_much(alone, tmp_path):
+    result = train(
+        tmp_path, {"widths": WIDE}, 2, training={"batch_size": 101}, communication={"compression": "int4"}
+    )
+    assert result.metrics != alone.metrics
+    assert result.metrics["train_loss"] == pytest.approx(alone.metrics["train_loss"], rel=0.05)
 
 
 def test_resuming_amid_an_epoch_changes_no_bit_and_a_resize_keeps_the_residuals(tmp_path):

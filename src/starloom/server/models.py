@@ -11,7 +11,7 @@ from starloom.spec.api import ModelView
 
 
 def views(session: Session, space: str, names: Sequence[str]) -> list[ModelView]:
-    """Of models that exist. Each part of the query reads a few entries of an index, however long the history."""
+    """Of models that exist. Each subquery reads a few entries of an index, however long the history."""
     first, base = aliased(Version), aliased(Link)
     latest, published = (
         listed(space, first.name).with_only_columns(Version.id).limit(1).scalar_subquery()
