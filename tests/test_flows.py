@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import pendulum
 import pytest
 
+from starloom.client import Client
 from starloom.errors import SpecError
 from starloom.spec.work import Progress
 from tests.support.processes import starloom_json
 from tests.support.samples import spec_for
+from tests.support.served import TOKEN, served
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -229,3 +231,34 @@ def test_every_flow_has_a_form_a_description_and_links():
         assert all("type" in dag.params.get_param(name).schema for name in task.form)
         assert dag.description in dag.doc_md
         assert [link.name for link in task.operator_extra_links] == ["Starloom job", "Starloom model"]
+
+
+def test_a_run_can_be_asked_not_to_publish_or_to_restart_its_stream(world, monkeypatch):
+    from airflow.sdk.exceptions import AirflowSkipException
+
+    from starloom.operators.flows import streaming_training
+
+    world.succeed(world.submit("a"))
+    publish = flow().get_task("publish")
+    publish.model = "clicks@1"
+    [train] = streaming_training("d", spec=spec_for(None, name="live", stream={"topic": "t"})).tasks
+    with served(world) as url:
+        for name, value in {
+            "STARLOOM_URL": url,
+            "STARLOOM_TOKEN": TOKEN,
+            "KAFKA_BOOTSTRAP_SERVERS": "127.0.0.1:1",
+        }.items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises(AirflowSkipException, match="asked not to publish"):
+            publish.execute({"params": {"publish": False}})
+        assert Client().version("clicks@1").published is None
+        assert [train.execute({"params": {"restart": asked}})["job"] for asked in (False, False, True)] == [
+            2,
+            2,
+            3,
+        ]
+        assert Client().job(2).state == "cancelled"
+    assert (
+        train.operator_extra_links[1].get_link(train, ti_key=None)
+        == "/plugin/starloom/starloom/models/live?space=default"
+    )

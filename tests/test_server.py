@@ -56,10 +56,10 @@ def test_an_idle_server_exits(tmp_path, monkeypatch):
 
 def test_every_route_needs_the_token(http):
     routes = [
-        (m, path) for path, methods in http.get("/openapi.json").json()["paths"].items() for m in methods
+        (m, path) for path, methods in http.get("/v1/openapi.json").json()["paths"].items() for m in methods
     ]
     assert len(routes) > 10
-    for method, path in [*routes, ("GET", "/openapi.json"), ("GET", "/nowhere")]:
+    for method, path in [*routes, ("GET", "/v1/openapi.json"), ("GET", "/nowhere")]:
         for header in ("", "Bearer", "Bearer wrong"):
             assert http.request(method, path, headers={"Authorization": header}).status_code == 401
 

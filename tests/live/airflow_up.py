@@ -46,9 +46,9 @@ class Up:
 
     def call(self, method, path, **options):
         # On SQLite, Airflow's audit entry can wait for a lock whose holder waits for the event loop that the
-        # entry blocks. After 5 s it answers 500, having done nothing.
+        # entry blocks. After 5 s it answers 500, having done nothing, or 503, having undone a backfill.
         for _ in range(3):
-            if (answer := self.http.request(method, path, **options)).status_code != 500:
+            if (answer := self.http.request(method, path, **options)).status_code not in (500, 503):
                 break
         assert answer.is_success, answer.text
         return answer.json() if answer.content else None
