@@ -176,3 +176,8 @@ def test_a_models_own_code_knows_its_rank_and_may_show_results(client, tmp_path)
     )
     assert "[1] 1 of 2" in client.log(job.id).lines
     assert client.outputs.table(job.id, "by").rows == [[0]]
+
+
+def test_a_command_that_reports_ever_new_names_is_stopped(client, tmp_path):
+    spec = write(tmp_path, "while True: job.report(**{str(time.time_ns()): 1})", workers=1)
+    assert "reported over 10,000 names" in client.wait(client.train(spec).id).failure.message

@@ -31,7 +31,7 @@ from starloom.worker.reports import Pipe, Reports
 from starloom.worker.site import Site
 
 _POLL_SECONDS, _LOG_SECONDS = 0.02, 2.0
-_MOST_RESULT_BYTES = 2**20
+_MOST_RESULT_BYTES, _MOST_METRICS = 2**20, 10_000
 
 
 class Command:
@@ -163,6 +163,10 @@ class Command:
             with suppress(ValueError):  # two processes wrote long lines at once
                 reports.hear(line)
             reporter.pulse()
+        if len(reports.latest) > _MOST_METRICS:
+            raise CommandError(
+                f"Worker {self._seat.rank} reported over {_MOST_METRICS:,} names. Show a table."
+            )
         news = {"metrics": self._position.metrics | reports.latest, "offset": reports.count}
         self._position = self._position.model_copy(update=news)
         reporter.notes["metrics"] = self._position.metrics
