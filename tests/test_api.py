@@ -15,7 +15,7 @@ from starloom.spec.access import Access
 from starloom.spec.api import AirflowLogin
 from starloom.spec.events import Events, Point, events_path
 from starloom.spec.lineage import Interval
-from starloom.spec.work import Export
+from starloom.spec.work import Export, PredictStream
 from starloom.storage.folder import FolderStore
 from tests import test_lineage as lineage
 from tests.support.processes import free_port
@@ -165,7 +165,8 @@ def test_the_client_calls_every_route(world, api, address, tmp_path_factory):
             (call, "clicks", "admin")
             for call in (data.approve, data.revoke, api.remove_member, users.revoke_token)
         ],
-        *[(call, str(folder / "store"), Access()) for call in (api.set_store, api.drive.set_store)],
+        (api.set_store, str(folder / "store"), Access()),
+        (api.drive.set_store, str(folder / "drives"), Access()),
         (api.drive.put, str(folder / "a.txt")),
         (api.drive.get, "a.txt", str(folder / "back")),
         (data.upload, "clicks", ["drive://a.txt"]),
@@ -239,3 +240,10 @@ def test_a_model_tells_what_is_served_and_stale(world, api):
     ]
     api.pin_version("clicks@2")
     assert told()[0] == ("clicks@4", "clicks@2", True, 2, lineage.at(2))
+
+
+def test_a_model_is_trained_further_while_a_predictor_follows_it(world, api, monkeypatch):
+    monkeypatch.setenv("KAFKA_BOOTSTRAP_SERVERS", "127.0.0.1:1")
+    world.succeed(world.submit("first"))
+    api.start(PredictStream(model="clicks", requests={"topic": "a"}, scores="b"))
+    assert world.succeed(world.submit("second")).model == "clicks@2"

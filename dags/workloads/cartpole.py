@@ -8,7 +8,9 @@ import numpy as np
 
 from starloom import job
 
-EPISODES, RATE, DISCOUNT = 4, 0.5, 0.98
+EPISODES, RATE, DISCOUNT = 8, 0.5, 0.98
+#: The pole's angle is about a tenth the size of the other three observations.
+SCALES = np.array([1, 1, 10, 1])
 
 
 def learn(rounds: int) -> float:
@@ -38,9 +40,9 @@ def play(game: Any, weights: Any, random: np.random.Generator) -> tuple[Any, Any
     """For each move: the gradient of its log-probability, and the discounted reward from there on."""
     seen, scores, is_over = game.reset(seed=int(random.integers(2**31)))[0], [], False
     while not is_over:
-        right = 1 / (1 + np.exp(-weights @ seen))
+        right = 1 / (1 + np.exp(-weights @ (SCALES * seen)))
         move = int(random.random() < right)
-        scores.append((move - right) * seen)
+        scores.append((move - right) * SCALES * seen)
         seen, _, fell, timed_out, _ = game.step(move)
         is_over = fell or timed_out
     return np.array(scores), (1 - DISCOUNT ** np.arange(len(scores), 0, -1)) / (1 - DISCOUNT)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from itertools import islice
 from pathlib import Path
 
 from sqlalchemy import select
@@ -206,7 +207,8 @@ def _check_kind(session: Session, space: str, spec: AnySpec) -> None:
         .join(Version, Version.job_id == Job.id)
         .where(Version.space == space, Version.name == spec.name)
     )
-    for job in (*session.scalars(making.limit(1)), *session.scalars(made.limit(1))):
+    underway = (job for job in session.scalars(making) if isinstance(job.work, Versioned | TrainStream))
+    for job in (*islice(underway, 1), *session.scalars(made.limit(1))):
         if type(job.any_spec) is not type(spec):
             raise SpecError(f'name: "{spec.name}" is {title_of(job.any_spec)}, and this is {title_of(spec)}.')
 
